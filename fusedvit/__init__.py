@@ -1,0 +1,17 @@
+"""The vision encoder of Qwen3-VL and Qwen3.5 on fused Triton kernels."""
+
+from fusedvit.errors import BackendError, CheckpointError, FusedVitError, InputError
+from fusedvit.kernels.inputs import Normalization
+from fusedvit.vit.config import VisionConfig
+from fusedvit.vit.output import VisionOutput
+
+__version__ = "0.1.0"
+__all__ = [
+    "BackendError",
+    "CheckpointError",
+    "FusedVitError",
+    "InputError",
+    "Normalization",
+    "VisionConfig",
+    "VisionOutput",
+]

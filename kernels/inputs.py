@@ -1,0 +1,82 @@
+"""What the ops take, on either backend: segments of patches, their pixels, and the layers to apply."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+
+Activation = Literal["gelu_tanh", "gelu", "silu"]
+
+
+class Geometry(NamedTuple):
+    """The constants that shape patches and heads."""
+
+    heads: int
+    head_size: int
+    rope_theta: float
+    merge: int  # patches are ordered in merge x merge windows
+    channels: int
+    patch_frames: int
+    patch_size: int
+
+
+class NormLinear(NamedTuple):
+    """A LayerNorm and the linear layer that reads it."""
+
+    norm: nn.LayerNorm
+    linear: nn.Linear
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of patches that attend only to themselves, in row order. Each field has one entry per segment."""
+
+    height: np.ndarray  # in patches
+    width: np.ndarray
+    frames: np.ndarray  # frames stored for the segment, when pixels come as frames: 1 for a still
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.height * self.width
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """Each segment's first row, then the number of rows."""
+        return running_total(self.lengths)
+
+    def __len__(self) -> int:
+        return len(self.height)
+
+    def __getitem__(self, part: slice) -> "Segments":
+        return Segments(self.height[part], self.width[part], self.frames[part])
+
+
+class Normalization(NamedTuple):
+    """Per channel, on the 0..255 scale: a byte becomes `(byte - mean) / std`."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Pixels(NamedTuple):
+    """Pixels in one of three forms.
+
+    - Floating point `[patches, channels * frames * size * size]`, already normalised.
+    - The same in uint8, with a normalisation.
+    - Flat uint8, with a normalisation: each segment's `[frames, height, width, channels]`, one after another.
+    """
+
+    data: Tensor
+    normalization: Normalization | None = None
+
+    @property
+    def are_frames(self) -> bool:
+        return self.data.dim() == 1
+
+
+def running_total(counts: np.ndarray) -> np.ndarray:
+    """Zero, then the cumulative sums."""
+    totals = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=totals[1:])
+    return totals

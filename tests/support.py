@@ -1,0 +1,53 @@
+"""Towers, inputs and measures that many tests share."""
+
+import dataclasses
+import math
+
+import torch
+
+from fusedvit.vit.synthetic import TOWERS, randomize
+from fusedvit.vit.tower import Tower
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+TOY = TOWERS["toy"]  # 2 blocks, 2 heads of 72, one tap
+
+
+def toy(**changes):
+    return dataclasses.replace(TOY, **changes)
+
+
+def make_tower(config=TOY, dtype=torch.float32, seed=0, **options):
+    tower = Tower(config, **options)
+    randomize(tower, seed)
+    return tower.to(DEVICE, dtype).requires_grad_(False)
+
+
+def stock_twin(tower, dtype=None):
+    """transformers' tower with the same weights. Only parameters are cast, so rotary frequencies stay in fp32."""
+    from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
+
+    stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**tower.config.to_dict(), attn_implementation="sdpa"))
+    weights = {name: weight.to(dtype or weight.dtype, copy=True) for name, weight in tower.state_dict().items()}
+    stock.load_state_dict(weights, assign=True)
+    return stock.to(tower.device).eval().requires_grad_(False)
+
+
+def stock_embeds(stock, pixels, grid):
+    """A stock tower's output in the concatenated layout, on transformers 4.57 or 5."""
+    out = stock(pixels, grid_thw=torch.as_tensor(grid, device=pixels.device))
+    merged, deepstack = out if isinstance(out, tuple) else (out.pooler_output, out.get("deepstack_features") or [])
+    return torch.cat([merged, *deepstack], dim=1)
+
+
+def random_pixels(grid, seed=0, width=1536):
+    rows = sum(math.prod(item) for item in torch.as_tensor(grid).tolist())
+    return (torch.rand(rows, width, generator=torch.Generator().manual_seed(seed)) * 2 - 1).to(DEVICE)
+
+
+def worst_row(actual, expected):
+    """The largest relative error of any row. NaN if any value is NaN."""
+    assert actual.shape == expected.shape
+    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
+    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()

@@ -1,0 +1,1 @@
+"""The vision tower: config, module graph, plan, outputs and run time."""

@@ -1,0 +1,74 @@
+"""The module graph as a callable encoder."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusedvit.kernels.inputs import Normalization
+from fusedvit.vit import plan
+from fusedvit.vit.config import VisionConfig
+from fusedvit.vit.model import VisionGraph
+from fusedvit.vit.output import VisionOutput
+from fusedvit.vit.runtime import Options, Runtime
+
+
+class Tower(VisionGraph):
+    """Patches or frames in, embeddings out. Keyword arguments are the fields of `Options`."""
+
+    def __init__(self, config: VisionConfig, **options: Any) -> None:
+        super().__init__(config)
+        self.runtime = Runtime(Options(**options))
+        self.register_load_state_dict_post_hook(_weights_loaded)
+
+    @property
+    def device(self) -> torch.device:
+        return self.pos_embed.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.pos_embed.weight.dtype
+
+    @property
+    def backend(self) -> str:
+        """The backend that serves a call made now: "triton" or "torch"."""
+        return "torch" if self.runtime.obstacle(self) else "triton"
+
+    def forward(self, pixel_values: Tensor, grid_thw: Any, normalization: Normalization | None = None) -> VisionOutput:
+        """Encode what the Hugging Face processor produces. uint8 patches need a `normalization`.
+
+        Keep `grid_thw` on the CPU: reading it from a GPU waits for that GPU.
+        """
+        grid = plan.read_grid(grid_thw, self.config)
+        return self._encode(plan.from_patches(pixel_values, grid, normalization, self.config), grid)
+
+    def forward_frames(self, items: Sequence[Tensor], normalization: Normalization) -> VisionOutput:
+        """Encode resized uint8 `[frames, height, width, channels]` items. An item of one frame is a still."""
+        return self._encode(*plan.from_frames(items, normalization, self.config, pin=self.device.type == "cuda"))
+
+    def warmup(self, normalization: Normalization | None = None) -> Self:
+        """Compile, check and capture all that later calls need. With a `normalization`, for uint8 input too."""
+        self.runtime.warmup(self, normalization)
+        return self
+
+    def freeze(self) -> Self:
+        """Promise that layers and weights now change only through `load_weights`, `load_state_dict` or `to`.
+
+        Calls then skip their walk over the module tree.
+        """
+        self.runtime.freeze()
+        return self
+
+    def _encode(self, batch: plan.Batch, grid: np.ndarray) -> VisionOutput:
+        hidden, embeds = self.runtime.encode(self, batch)
+        return VisionOutput(embeds, hidden, torch.from_numpy(grid), len(self.config.deepstack_visual_indexes))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.runtime.weights_changed()
+        return super()._apply(fn, recurse)
+
+
+def _weights_loaded(tower: Tower, _keys: object) -> None:
+    tower.runtime.weights_changed()
