@@ -1,5 +1,6 @@
 """The vision encoder of Qwen3-VL and Qwen3.5 on fused Triton kernels."""
 
+from fusedvit.encoder import Encoder, load
 from fusedvit.errors import BackendError, CheckpointError, FusedVitError, InputError
 from fusedvit.kernels.inputs import Normalization
 from fusedvit.vit.config import VisionConfig
@@ -9,9 +10,11 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "CheckpointError",
+    "Encoder",
     "FusedVitError",
     "InputError",
     "Normalization",
     "VisionConfig",
     "VisionOutput",
+    "load",
 ]
