@@ -2,7 +2,9 @@
 
 from fusedvit.encoder import Encoder, load
 from fusedvit.errors import BackendError, CheckpointError, FusedVitError, InputError
+from fusedvit.hosts.transformers import accelerate, restore
 from fusedvit.kernels.inputs import Normalization
+from fusedvit.kernels.varlen import varlen_attention
 from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.output import VisionOutput
 
@@ -16,5 +18,8 @@ __all__ = [
     "Normalization",
     "VisionConfig",
     "VisionOutput",
+    "accelerate",
     "load",
+    "restore",
+    "varlen_attention",
 ]

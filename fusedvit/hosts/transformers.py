@@ -1,0 +1,158 @@
+"""`accelerate` and `restore`: the fused tower inside one transformers model, on 4.57 or 5."""
+
+import functools
+import logging
+import sys
+from collections.abc import Iterator
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fusedvit.errors import CheckpointError, InputError
+from fusedvit.hosts.mirror import Mirror
+from fusedvit.loader import architecture
+from fusedvit.vit.output import VisionOutput
+
+Model = TypeVar("Model", bound=nn.Module)
+logger = logging.getLogger(__name__)
+
+RECORDINGS = ("output_hidden_states", "output_attentions", "debug_io")
+"""Arguments, or config fields, that ask for values which the kernels never store."""
+PRECOMPUTED = ("cu_seqlens", "position_ids", "interp_indices", "interp_weights", "bilinear_indices", "bilinear_weights")
+"""Arguments that replace what the grid says."""
+
+
+def accelerate(model: Model, backend: str = "auto", **options: Any) -> Model:
+    """Run this model's vision tower on fusedvit, with the model's own parameters. Changes `model` and returns it.
+
+    A call that the kernels cannot serve runs the stock code, and logs why once. `options` are those of `load`.
+    """
+    for tower in _towers(model):
+        kind = getattr(tower, "stock_class", type(tower))
+        tower.__dict__.update(_mirror=Mirror(kind, tower.config, {"backend": backend, **options}), _reported=set())
+        _become(tower, _accelerated(kind))
+        if not _reaches_its_class(tower):
+            logger.warning("fusedvit: the vision tower's forward was replaced, and may never reach the fused tower")
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `accelerate`. A model that is not accelerated stays as it is."""
+    for tower in model.modules():
+        if isinstance(tower, Accelerated):
+            _become(tower, tower.stock_class)
+            del tower._mirror, tower._reported
+    return model
+
+
+class Accelerated(nn.Module):
+    """Put in front of the class of one stock tower. Unlike a `forward` set on the instance, it follows every copy."""
+
+    stock_class: type[nn.Module]
+    config: Any
+    _mirror: Mirror
+    _reported: set[str]
+
+    def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
+        tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        output = None if tracing else self._encode(hidden_states, grid_thw, kwargs)
+        return super().forward(hidden_states, grid_thw, **kwargs) if output is None else output
+
+    def _encode(self, pixels: Tensor, grid_thw: Tensor, kwargs: dict[str, Any]) -> Any:
+        """What the stock tower would return, or None if only its own code can say."""
+        if obstacle := self._obstacle(pixels, kwargs):
+            if obstacle not in self._reported:
+                self._reported.add(obstacle)
+                logger.warning("fusedvit: transformers' own vision code runs, because %s", obstacle)
+            return None
+        tower = self._mirror.tower
+        with torch.no_grad():
+            output = tower(pixels.reshape(-1, tower.config.patch_width) if pixels.dim() > 2 else pixels, grid_thw)
+        return self._as_stock(output, kwargs)
+
+    def _obstacle(self, pixels: Tensor, kwargs: dict[str, Any]) -> str | None:
+        settings = vars(self.config)
+        for name in RECORDINGS:
+            if kwargs.get(name, settings.get(name, settings.get(f"_{name}"))):
+                return f"{name} is set"
+        for name in PRECOMPUTED:
+            if kwargs.get(name) is not None:
+                return f"{name} is given"
+        if "_is_replica" in vars(self):
+            return "this is a DataParallel replica"
+        found = self._mirror.follow(self)
+        if found.obstacle:
+            return found.obstacle
+        if torch.is_grad_enabled() and (found.trainable or pixels.requires_grad):
+            return "gradients are needed"
+        device, dtype = self._mirror.tower.device.type, self._mirror.tower.dtype
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
+            return f"autocast changes {dtype} to {torch.get_autocast_dtype(device)}"
+        return None
+
+    def _as_stock(self, output: VisionOutput, kwargs: dict[str, Any]) -> Any:
+        # Callers `view` and save these, so they get stock's layout and not columns of one tensor.
+        merged, *deepstack = (part.contiguous() for part in output.embeds.tensor_split(1 + output.taps, dim=1))
+        modeling = sys.modules[self.stock_class.__module__]
+        if sys.modules["transformers"].__version__.startswith("4."):
+            return merged, deepstack
+        fields = {"last_hidden_state": output.last_hidden_state, "pooler_output": merged}
+        if architecture(self.config.model_type).deepstack:
+            result = modeling.BaseModelOutputWithDeepstackFeatures(**fields, deepstack_features=deepstack)
+        else:
+            result = modeling.BaseModelOutputWithPooling(**fields)
+        return result.to_tuple() if kwargs.get("return_dict", self.config.return_dict) is False else result
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return _blank, (self.stock_class,), self.__getstate__()
+
+
+@functools.cache
+def _accelerated(kind: type[nn.Module]) -> type[Accelerated]:
+    """The subclass keeps the stock name and module, which transformers saves in configs and looks up in tables."""
+    members = {
+        "stock_class": kind,
+        "__module__": kind.__module__,
+        "_encode": torch.compiler.disable(Accelerated._encode),  # `torch.compile` goes around it
+    }
+    return type(kind.__name__, (Accelerated, kind), members)
+
+
+def _blank(kind: type[nn.Module]) -> Accelerated:
+    return object.__new__(_accelerated(kind))
+
+
+def _towers(model: nn.Module) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"accelerate takes a transformers model, not a {type(model).__name__}")
+    towers = list(_find_towers(model))
+    if not towers:
+        if model_type := getattr(getattr(model, "config", None), "model_type", None):
+            architecture(model_type)  # raises for a text-only or foreign model, saying which
+        raise CheckpointError(f"{type(model).__name__} has no vision tower of transformers' Qwen3-VL family")
+    return towers
+
+
+def _find_towers(model: nn.Module) -> Iterator[nn.Module]:
+    for module in model.modules():
+        # Only transformers' own classes: a subclass from elsewhere may compute something else.
+        if type(module).__module__.startswith("transformers.models.") and "pos_embed" in module._modules:
+            try:
+                architecture(getattr(getattr(module, "config", None), "model_type", None))
+            except CheckpointError:
+                continue
+            yield module
+
+
+def _become(tower: nn.Module, kind: type[nn.Module]) -> None:
+    """Change the tower's class, and the bound `forward` that accelerate's hooks keep on the instance."""
+    before, tower.__class__ = type(tower).forward, kind
+    for name in ("forward", "_old_forward"):
+        if getattr(vars(tower).get(name), "__func__", None) is before:
+            vars(tower)[name] = MethodType(kind.forward, tower)
+
+
+def _reaches_its_class(tower: nn.Module) -> bool:
+    return getattr(vars(tower).get("_old_forward", tower.forward), "__func__", None) is type(tower).forward
