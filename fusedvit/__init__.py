@@ -1,5 +1,6 @@
 """The vision encoder of Qwen3-VL and Qwen3.5 on fused Triton kernels."""
 
+from fusedvit.corpus.format import read_embeddings, read_for_vllm
 from fusedvit.encoder import Encoder, load
 from fusedvit.errors import BackendError, CheckpointError, FusedVitError, InputError
 from fusedvit.hosts.transformers import accelerate, restore
@@ -20,6 +21,8 @@ __all__ = [
     "VisionOutput",
     "accelerate",
     "load",
+    "read_embeddings",
+    "read_for_vllm",
     "restore",
     "varlen_attention",
 ]

@@ -1,0 +1,3 @@
+from fusedvit.cli import main
+
+main(prog_name="fusedvit")

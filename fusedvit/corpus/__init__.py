@@ -1,0 +1,1 @@
+"""Folders of pictures and videos in, one embeddings file for each out."""

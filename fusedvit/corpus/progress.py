@@ -1,0 +1,54 @@
+"""Counts outcomes, and shows them on standard error as they come."""
+
+import sys
+import threading
+import time
+
+from tqdm import tqdm
+
+from fusedvit.corpus.outcome import Encoded, Failed, Outcome
+
+LOG_SECONDS = 30  # between updates, when standard error is not a terminal
+
+
+def printable(text: str) -> str:
+    """Escape what a file's name could do to a terminal or to a log of one line per failure."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+class Progress:
+    """A `Report` for any number of threads. Rates count encoded files only, from when it is made."""
+
+    def __init__(self, total: int) -> None:
+        self.encoded = self.skipped = self.failed = self.patches = 0
+        self._start = time.monotonic()
+        self._lock = threading.Lock()
+        interval = 0.2 if sys.stderr.isatty() else LOG_SECONDS
+        self._bar = tqdm(total=total, unit="file", mininterval=interval, delay=interval, miniters=1, leave=False)
+
+    def __call__(self, outcome: Outcome) -> None:
+        with self._lock:
+            if isinstance(outcome, Encoded):
+                self.encoded += 1
+                self.patches += outcome.patches
+                self._bar.set_postfix_str(f"{self.patches / self._seconds():,.0f} patches/s", refresh=False)
+            elif isinstance(outcome, Failed):
+                self.failed += 1
+                if sys.stderr.isatty():
+                    self._bar.clear()
+                print(f"Failed: {printable(str(outcome))}", file=sys.stderr, flush=True)
+            else:
+                self.skipped += 1
+            self._bar.update()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def __str__(self) -> str:
+        seconds = self._seconds()
+        counts = f"{self.encoded:,} encoded, {self.skipped:,} up to date, {self.failed:,} failed in {seconds:,.1f} s"
+        rates = f" ({self.encoded / seconds:,.1f} files/s, {self.patches / seconds:,.0f} patches/s)"
+        return counts + rates if self.encoded else counts
+
+    def _seconds(self) -> float:
+        return max(time.monotonic() - self._start, 1e-9)

@@ -1,0 +1,97 @@
+"""The output folder: which files are up to date, and which may be replaced. The files themselves are its only state."""
+
+import errno
+import hashlib
+import os
+from typing import NamedTuple
+
+from fusedvit.corpus import atomic
+from fusedvit.corpus.format import Metadata, format_fault, read_metadata, serialize
+from fusedvit.corpus.naming import output_name
+from fusedvit.corpus.recipe import Recipe
+from fusedvit.corpus.sources import Source
+from fusedvit.errors import FusedVitError, InputError
+from fusedvit.vit.output import VisionOutput
+
+HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+
+
+class OutputFolderError(FusedVitError):
+    """No file can be written, so the run stops."""
+
+
+class Order(NamedTuple):
+    """An output to be made."""
+
+    source: Source
+    path: str
+    metadata: Metadata
+
+
+class Store:
+    def __init__(self, folder: str, model: str, recipe: Recipe, overwrite: bool) -> None:
+        self._folder, self._model, self._recipe, self._overwrite = folder, _text(model), recipe, overwrite
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except OSError as error:
+            raise OutputFolderError(f"cannot create the folder {folder}: {error.strerror}") from error
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise OutputFolderError(f"cannot write in the folder {folder}")
+
+    def order(self, source: Source) -> Order | None:
+        """None if the source's output is up to date. The source is read only if its place or times are new."""
+        path = os.path.join(self._folder, output_name(source.name))
+        made_with = self._recipe.metadata(source.is_video)
+        place = {"source_id": hashlib.sha256(os.fsencode(source.path)).hexdigest(), "source_stamp": source.stamp()}
+        old = _metadata_at(path)
+        if _holds(old, made_with | place):
+            return None
+        with open(source.path, "rb") as file:
+            content = {"source_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        if _holds(old, made_with | content):
+            return None
+        order = Order(source, path, made_with | place | content | {"model": self._model, "source": _text(source.name)})
+        self._check_replaceable(old, order)
+        return order
+
+    def write(self, order: Order, output: VisionOutput) -> None:
+        if order.source.stamp() != order.metadata["source_stamp"]:
+            raise InputError("it changed while it was being encoded")
+        pieces = serialize(output, order.metadata)
+        try:
+            atomic.write(
+                order.path, pieces, self._folder, lambda: self._check_replaceable(_metadata_at(order.path), order)
+            )
+        except OSError as error:
+            kind = OutputFolderError if error.errno in HOPELESS else InputError
+            raise kind(f"cannot write {order.path}: {error.strerror}") from error
+
+    def _check_replaceable(self, old: Metadata | None, order: Order) -> None:
+        """An output belongs to its source: the file at the same path, or one with the same content."""
+        if old is None or self._overwrite:
+            return
+        fault = format_fault(old)
+        if not fault and all(old.get(key) != order.metadata[key] for key in ("source_id", "source_sha256")):
+            fault = "holds the embeddings of a different file"
+        if fault:
+            raise InputError(f"{order.path} {fault}: choose another output folder, or pass --overwrite")
+
+
+def _metadata_at(path: str) -> Metadata | None:
+    """None if there is nothing there to keep."""
+    try:
+        with open(path, "rb") as file:
+            return read_metadata(file)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"cannot use {path}: {error.strerror}") from error
+
+
+def _holds(old: Metadata | None, wanted: Metadata) -> bool:
+    return old is not None and not format_fault(old) and wanted.items() <= old.items()
+
+
+def _text(name: str) -> str:
+    """A path may be any bytes, but the header must be UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")
