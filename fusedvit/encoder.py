@@ -20,16 +20,14 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 class Encoder(Tower):
     """A tower with its preprocessing settings. `load` makes one from a checkpoint."""
 
-    def __init__(
-        self, config: VisionConfig, preprocessing: "media.Preprocessing | None" = None, **options: Any
-    ) -> None:
+    def __init__(self, config: VisionConfig, preprocessing: media.Preprocessing | None = None, **options: Any) -> None:
         super().__init__(config, **options)
-        self.preprocessing = preprocessing or media.Preprocessing()
+        self.preprocessing = preprocessing or media.Preprocessing.from_files({}, config)
 
     def encode(
         self,
-        images: Any = (),
-        videos: Any = (),
+        images: Any = None,
+        videos: Any = None,
         *,
         min_pixels: int | None = None,
         max_pixels: int | None = None,
@@ -66,9 +64,10 @@ def load(
     try:
         with torch.inference_mode(False):  # inference tensors could never be edited or trained
             checkpoint = loader.Checkpoint(folder_or_hub_id, revision)
-            preprocessing = media.Preprocessing.from_files(checkpoint.settings(media.SETTINGS_FILES))
+            config = checkpoint.vision_config
+            preprocessing = media.Preprocessing.from_files(checkpoint.settings(media.SETTINGS_FILES), config)
             with loader.meta_parameters():
-                encoder = Encoder(checkpoint.vision_config, preprocessing, backend=backend, **options)
+                encoder = Encoder(config, preprocessing, backend=backend, **options)
             saved = DTYPES.get(str(checkpoint.saved_dtype(device)))
             checkpoint.fill(encoder, device, dtype or saved or _default_dtype(device))
     except CheckpointError as error:
@@ -80,9 +79,11 @@ def _device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
-        return torch.empty(0, device=device).device
+        probe = torch.zeros((), device=device)
+        probe.item()  # the meta device takes tensors but holds no data
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"device {device!r} cannot be used: {str(error).splitlines()[0]}") from error
+    return probe.device
 
 
 def _dtype(dtype: torch.dtype | str) -> torch.dtype:

@@ -21,6 +21,8 @@ class Checkpoint:
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self.folder = open_source(source, revision)
         config = self.folder.read_json(CONFIG)
+        if config is None and self.folder.find("adapter_config.json"):
+            raise CheckpointError("this is a peft adapter: merge it into its base model, or load that model")
         if config is None:
             raise CheckpointError(self.folder.absent(CONFIG))
         self._config = config

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fusedvit.errors import CheckpointError
 from fusedvit.loader.names import QKV, stacked_name, tower_name
@@ -56,6 +56,13 @@ class Ledger:
             return self._fit(name, header.shape, Slot(parameter, thirds))
         return None
 
+    def enter_tensor(self, name: str, tensor: Tensor) -> Slot | None:
+        slot = self.enter(name, Header(tuple(tensor.shape), tensor.dtype))
+        if slot and tensor.is_meta:
+            self.note("without data, on the meta device", name)
+            return None
+        return slot
+
     def note(self, kind: str, detail: str) -> None:
         self._faults[kind].append(detail)
 
@@ -71,7 +78,7 @@ class Ledger:
     def raise_faults(self) -> None:
         if self._faults:
             kinds = "; ".join(f"{kind}: {_some(details)}" for kind, details in self._faults.items())
-            raise CheckpointError(f"the vision tower's tensors cannot be loaded; {kinds}")
+            raise CheckpointError(f"the tensors do not fit the vision tower; {kinds}")
 
     def _fit(self, name: str, shape: tuple[int, ...], slot: Slot) -> Slot | None:
         rows, *rest = self._shapes[slot.parameter]

@@ -8,11 +8,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 
 from fusedvit.errors import CheckpointError
 from fusedvit.loader.files import CONFIG, INDEX, WEIGHTS, Folder
-from fusedvit.loader.ledger import Header, Ledger
+from fusedvit.loader.ledger import Ledger
 from fusedvit.loader.names import tower_name
 from fusedvit.loader.shards import open_shard
 from fusedvit.loader.weights import meta_parameters
@@ -39,6 +41,15 @@ def save_checkpoint(tower: Tower, folder: str | os.PathLike[str], settings: Mapp
     }
     documents = {name: content for name, content in settings.items() if content is not None} | {CONFIG: config}
 
+    try:
+        _write(path, weights, documents)
+        for name in settings.keys() - documents.keys():
+            (path / name).unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"{path} cannot be written: {error}") from error
+
+
+def _write(path: Path, weights: dict[str, Tensor], documents: Mapping[str, Any]) -> None:
     path.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".saving-", dir=path) as staging:  # a failed write replaces nothing
         save_file(weights, Path(staging, WEIGHTS), metadata={"format": "pt"})
@@ -47,18 +58,14 @@ def save_checkpoint(tower: Tower, folder: str | os.PathLike[str], settings: Mapp
         shutil.copymode(Path(staging, CONFIG), Path(staging, WEIGHTS))  # safetensors ignores the umask
         for name in (WEIGHTS, *documents):
             Path(staging, name).replace(path / name)
-    for name in settings.keys() - documents.keys():
-        (path / name).unlink(missing_ok=True)
 
 
-def _check_loadable(tower: Tower, weights: Mapping[str, Any]) -> None:
+def _check_loadable(tower: Tower, weights: Mapping[str, Tensor]) -> None:
     """Wrapped layers and meta parameters would save without complaint and then fail to load."""
     with meta_parameters():
         ledger = Ledger(VisionGraph(tower.config))
     for name, weight in weights.items():
-        ledger.enter(name, Header(tuple(weight.shape), weight.dtype))
-        if weight.is_meta:
-            ledger.note("without data, on the meta device", name)
+        ledger.enter_tensor(name, weight)
     ledger.note_missing()
     ledger.raise_faults()
 
@@ -72,4 +79,6 @@ def _check_replaceable(folder: Folder) -> None:
         with open_shard(folder, shard) as file:
             names += file.keys()
     if not names or not all(map(tower_name, names)):
-        raise CheckpointError(f"{folder.path} holds more than a vision tower, which saving would destroy")
+        raise CheckpointError(
+            f"{folder.path} holds more than a vision tower, which saving would destroy: use a new folder"
+        )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fusedvit.loader.ledger import Header, Ledger, Slot
+from fusedvit.loader.ledger import Ledger, Slot
 from fusedvit.loader.names import QKV
 from fusedvit.vit.tower import Tower
 
@@ -28,9 +28,7 @@ def load_weights(tower: Tower, pairs: Iterable[tuple[str, Tensor]]) -> set[str]:
     unfinished = _unfinished.setdefault(tower, {})
     try:
         for name, tensor in pairs:
-            if tensor.is_meta:
-                ledger.note("without data, on the meta device", name)
-            elif slot := ledger.enter(name, Header(tuple(tensor.shape), tensor.dtype)):
+            if slot := ledger.enter_tensor(name, tensor):
                 _write(tower, slot, tensor)
                 unfinished.setdefault(slot.parameter, set()).update(slot.thirds)
                 if len(unfinished[slot.parameter]) == len(QKV):
