@@ -2,7 +2,6 @@
 
 import io
 import struct
-import threading
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -11,12 +10,12 @@ from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 from fusedvit.errors import InputError
 from fusedvit.media.arrays import ARRAYS, array_pixels, on_white, to_bytes
 from fusedvit.media.limits import check_count, check_size
-from fusedvit.media.sources import FILES, open_file
+from fusedvit.media.sources import FILES, lock_for, open_file
 
-IMAGE_SUFFIXES = frozenset(
-    ".apng .avif .bmp .gif .heic .heif .ico .j2k .jfif .jp2 .jpe .jpeg .jpg .jxl .mpo .pbm .pgm .png .pnm .ppm "
-    ".tif .tiff .webp".split()
-)
+IMAGE_SUFFIXES = frozenset({
+    ".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".ico", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg",
+    ".jpg", ".jxl", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
+})  # fmt: skip
 # Not all that Pillow knows: for EPS it would run Ghostscript. HEIF and JXL are there once a plugin registers them.
 FORMATS = ("PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO", "HEIF", "JXL")
 EXIF_TURNS = {
@@ -29,9 +28,6 @@ EXIF_TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 STRIP_PIXELS = 1 << 16
-
-# Pillow reads lazily and without a lock, and a caller may list one image twice.
-_LOAD_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 def read_picture(source: Any) -> np.ndarray:
@@ -80,7 +76,7 @@ def tiff_pages(image: Any) -> list[int]:
 def image_pixels(image: Image.Image) -> np.ndarray:
     """The current frame of a PIL image, which is left as it is."""
     check_size(image.height, image.width)
-    with _LOAD_LOCKS[id(image) % len(_LOAD_LOCKS)]:
+    with lock_for(image):
         image.load()  # first, since loading a TIFF applies its orientation and drops the tag
         turn = _exif_turn(image)
     image = _to_rgb(image)

@@ -1,21 +1,25 @@
 """Decode in threads, pack into batches and encode, all at the same time."""
 
+import io
+import operator
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby
+from functools import partial
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from fusedvit.media.arrays import ARRAYS
 from fusedvit.media.prepare import Prepared, prepare_image, prepare_video
 from fusedvit.media.settings import ImageSettings, Preprocessing
-from fusedvit.media.sources import FILES, blame
+from fusedvit.media.sources import FILES, blame, open_file
 from fusedvit.vit.output import VisionOutput
 from fusedvit.vit.tower import Tower
 
@@ -26,15 +30,11 @@ MAX_WORKERS = 16
 
 def encode(tower: Tower, preprocessing: Preprocessing, images: Any = None, videos: Any = None) -> VisionOutput:
     """Encode the images, then the videos. Each argument is one item or an iterable of them."""
-
-    def jobs() -> Iterator[tuple[Callable[..., Prepared], Any, str]]:
-        for number, source in enumerate(_items(images, 3)):
-            label = f"images[{number}]"
-            yield prepare_image, source if isinstance(images, Sequence) else _snapshot(source, label), label
-        for number, source in enumerate([videos] if _is_frame_list(videos) else _items(videos, 4)):
-            yield prepare_video, source, f"videos[{number}]"
-
-    with closing(prefetch(lambda job: job[0](job[1], preprocessing, job[2]), jobs())) as prepared:
+    jobs = chain(
+        _jobs(prepare_image, preprocessing, "images", _items(images, 3)),
+        _jobs(prepare_video, preprocessing, "videos", [videos] if _is_frame_list(videos) else _items(videos, 4)),
+    )
+    with closing(prefetch(operator.call, jobs)) as prepared:
         parts = [encode_prepared(tower, batch) for batch in batches(prepared, tower.runtime.options.token_budget)]
     return VisionOutput.join(parts) if parts else encode_prepared(tower, [])
 
@@ -87,6 +87,15 @@ def batches(
         yield batch
 
 
+def _jobs(
+    prepare: Callable[..., Prepared], preprocessing: Preprocessing, argument: str, sources: Iterable[Any]
+) -> Iterator[Callable[[], Prepared]]:
+    is_stable = isinstance(sources, (Sequence, *ARRAYS))
+    for number, source in enumerate(sources):
+        label = f"{argument}[{number}]"
+        yield partial(prepare, source if is_stable else _snapshot(source, label), preprocessing, label)
+
+
 def _items(given: Any, dimensions: int) -> Iterable[Any]:
     """The items in an argument, where one item as an array has at most this many dimensions."""
     if given is None:
@@ -104,6 +113,10 @@ def _is_frame_list(videos: Any) -> bool:
 def _snapshot(source: Any, label: str) -> Any:
     """An iterator may seek, refill or close what it yielded before a worker gets to read it."""
     with blame(source, label):
+        if isinstance(source, Tensor):
+            return source.detach().to("cpu", copy=True)
+        if isinstance(source, io.IOBase):
+            return open_file(source)
         return source.copy() if isinstance(source, Image.Image | np.ndarray) else source
 
 

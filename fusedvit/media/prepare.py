@@ -61,7 +61,7 @@ def prepare_video(source: Any, preprocessing: Preprocessing, label: str = "video
         count, padded = len(clip.times), padded_count(len(clip.times), settings)
         for number, pixels in zip(range(count), clip.frames, strict=True):
             if number == 0:
-                size = video_size(count, *_displayed(pixels, clip.pixel_aspect), settings)
+                size = video_size(count, *_displayed(pixels, clip.pixel_aspect()), settings)
                 check_resized(padded, *size)
                 frames = np.empty((padded, *size, 3), np.uint8)
             frames[number] = _resize(pixels, size, settings).numpy()

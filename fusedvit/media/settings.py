@@ -90,7 +90,7 @@ class ImageSettings:
 
 @dataclass(frozen=True)
 class VideoSettings(ImageSettings):
-    """`min_pixels` and `max_pixels` bound the sum over all frames, unless `area_per_frame` is set."""
+    """`min_pixels` and `max_pixels` bound the sum over all frames, unless `qwen2_rules` is set."""
 
     min_pixels: int = 4_096
     max_pixels: int = 25_165_824
@@ -99,16 +99,16 @@ class VideoSettings(ImageSettings):
     max_frames: int = 768
     cap_pixels_per_frame: bool = False
     max_video_tokens: int = 768
-    area_per_frame: bool = False  # Qwen3-Omni uses Qwen2-VL's video processor, which sizes a frame as it does an image
+    qwen2_rules: bool = False  # Qwen3-Omni keeps Qwen2-VL's video processor, which sizes a frame as it does an image
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         kind = str(values.get("video_processor_type") or values.get("processor_class"))
-        return super().from_dict({**values, "area_per_frame": kind.startswith(("Qwen2VL", "Qwen3Omni"))})
+        return super().from_dict({**values, "qwen2_rules": kind.startswith(("Qwen2VL", "Qwen3Omni"))})
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
-        values["video_processor_type"] = f"Qwen{2 if values.pop('area_per_frame') else 3}VLVideoProcessor"
+        values["video_processor_type"] = f"Qwen{2 if values.pop('qwen2_rules') else 3}VLVideoProcessor"
         return values
 
     def __post_init__(self) -> None:

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import torch
 
 from fusedvit.media.settings import ImageSettings, VideoSettings
 
@@ -12,7 +13,7 @@ def image_size(height: int, width: int, settings: ImageSettings) -> tuple[int, i
 
 
 def video_size(frames: int, height: int, width: int, settings: VideoSettings) -> tuple[int, int]:
-    if settings.area_per_frame:
+    if settings.qwen2_rules:
         return image_size(height, width, settings)
     factor, low, high = settings.factor, settings.min_pixels, settings.max_pixels
     if settings.cap_pixels_per_frame:
@@ -31,6 +32,9 @@ def padded_count(frames: int, settings: ImageSettings) -> int:
 def sample(total: int, rate: float, settings: VideoSettings) -> list[int]:
     """Evenly spaced, distinct indexes into a clip of `total` frames that plays at `rate` frames a second."""
     count = min(max(int(total / rate * settings.fps), settings.min_frames), settings.max_frames, total)
+    if settings.qwen2_rules:  # whole temporal patches, stepping from the first frame in float32
+        count = count - count % settings.temporal_patch_size or count
+        return torch.arange(0, total, total / count, dtype=torch.float32, device="cpu").int().tolist()[:count]
     return np.linspace(0, total - 1, count).round().astype(int).tolist()
 
 

@@ -3,14 +3,21 @@
 import io
 import os
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, BinaryIO
 
 from fusedvit.errors import InputError
 
 PATHS = (str, os.PathLike)
 FILES = (*PATHS, bytes, bytearray, memoryview, io.IOBase)
+_LOCKS = [threading.Lock() for _ in range(61)]
+
+
+def lock_for(source: object) -> AbstractContextManager[bool]:
+    """Reading a file object or an unloaded PIL image moves its position, and a caller may list either twice."""
+    return _LOCKS[id(source) % len(_LOCKS)]
 
 
 def open_file(source: Any) -> BinaryIO:
@@ -20,9 +27,10 @@ def open_file(source: Any) -> BinaryIO:
             raise InputError("URLs are not fetched: pass a path or the file's bytes")
         return open(source, "rb")
     if isinstance(source, io.IOBase):
-        if source.seekable():
-            source.seek(0)
-        source = source.read()
+        with lock_for(source):
+            if source.seekable():
+                source.seek(0)
+            return io.BytesIO(source.read())
     return io.BytesIO(source)
 
 

@@ -1,6 +1,6 @@
 """One video, from any source, as the frames to encode and their times."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -15,16 +15,16 @@ from fusedvit.media.settings import VideoSettings
 from fusedvit.media.sizing import sample
 from fusedvit.media.sources import FILES, blame, open_file
 
-VIDEO_SUFFIXES = frozenset(
-    ".3g2 .3gp .asf .avi .flv .h264 .h265 .hevc .m2ts .m4v .mkv .mov .mp4 .mpeg .mpg .mts .mxf .ogv .ts .vob .webm "
-    ".wmv .y4m".split()
-)
+VIDEO_SUFFIXES = frozenset({
+    ".3g2", ".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv", ".mov",
+    ".mp4", ".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".vob", ".webm", ".wmv", ".y4m",
+})  # fmt: skip
 
 
 class Clip(NamedTuple):
     frames: Iterator[np.ndarray]  # upright uint8 [height, width, 3], each decoded when it is asked for
     times: list[float]  # in seconds, one per frame
-    pixel_aspect: float = 1.0  # a pixel's width over its height, once upright
+    pixel_aspect: Callable[[], float] = lambda: 1.0  # a pixel's width over its height; ask after the first frame
 
 
 @contextmanager
@@ -84,4 +84,4 @@ def _footage(file: BinaryIO, settings: VideoSettings) -> Clip:
         raise InputError("reading video files needs PyAV: pip install av") from error
     footage = Footage(file)
     numbers = sample(len(footage.times), footage.rate, settings)
-    return Clip(footage.frames(numbers), footage.times[numbers].tolist(), footage.pixel_aspect)
+    return Clip(footage.frames(numbers), footage.times[numbers].tolist(), lambda: footage.pixel_aspect)
