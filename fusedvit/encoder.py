@@ -1,11 +1,9 @@
 """The public encoder: a tower that also knows files and checkpoints."""
 
 import os
-from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fusedvit import loader, media
 from fusedvit.errors import CheckpointError, InputError
@@ -37,7 +35,7 @@ class Encoder(Tower):
         preprocessing = self.preprocessing.override(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps)
         return media.encode(self, preprocessing, images, videos)
 
-    def load_weights(self, pairs: Iterable[tuple[str, Tensor]]) -> set[str]:
+    def load_weights(self, pairs: loader.Pairs) -> set[str]:
         """Copy a stream of `(name, tensor)` into the parameters, and return the names of those filled."""
         return loader.load_weights(self, pairs)
 

@@ -56,13 +56,18 @@ class Folder:
         if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
             raise CheckpointError(f"{INDEX} has no weight_map from tensor names to file names")
         for shard in set(shards.values()):
-            if PurePosixPath(shard).is_absolute() or ".." in shard or set(shard) & set("\\:\0"):
+            if (
+                PurePosixPath(shard).is_absolute()
+                or ".." in shard
+                or set(shard) & set("\\:")
+                or not shard.isprintable()
+            ):
                 raise CheckpointError(f"{INDEX} names {shard!r}, which is not a file inside the checkpoint")
         return shards
 
     def unindexed_files(self) -> list[str]:
-        """The weight files of a checkpoint that has no index."""
-        return [WEIGHTS] if self.find(WEIGHTS) else sorted(path.name for path in self.path.glob("*.safetensors"))
+        """The weight files of a checkpoint that has no index. Hidden ones, such as macOS leaves, are not among them."""
+        return [WEIGHTS] if self.find(WEIGHTS) else sorted(path.name for path in self.path.glob("[!.]*.safetensors"))
 
 
 class Repository(Folder):

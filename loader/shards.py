@@ -58,7 +58,7 @@ class Shards:
             try:
                 self._add(stack.enter_context(open_shard(folder, shard)), elsewhere)
             except CheckpointError as error:
-                self._ledger.note("unreadable", str(error))
+                self._ledger.note(f"listed in {INDEX} but unreadable", str(error))
                 self._headers |= {name: None for name in index if name not in elsewhere}
 
     def _add(self, file: Any, elsewhere: frozenset[str] = frozenset()) -> None:

@@ -1,6 +1,6 @@
 """Streams named tensors into a tower."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -9,15 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fusedvit.errors import InputError
 from fusedvit.loader.ledger import Ledger, Slot
 from fusedvit.loader.names import QKV
 from fusedvit.vit.tower import Tower
+
+Pairs = Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]
 
 # Hosts load shard by shard, so q, k and v may come in different calls. Per tower: parameter -> the thirds seen so far.
 _unfinished: WeakKeyDictionary[Tower, dict[str, set[str]]] = WeakKeyDictionary()
 
 
-def load_weights(tower: Tower, pairs: Iterable[tuple[str, Tensor]]) -> set[str]:
+def load_weights(tower: Tower, pairs: Pairs) -> set[str]:
     """Copy each `(name, tensor)` into its parameter, and return the names of the parameters filled.
 
     Names may have any known prefix, and those outside the tower are skipped. The stream may be partial. A `qkv` whose
@@ -27,7 +30,9 @@ def load_weights(tower: Tower, pairs: Iterable[tuple[str, Tensor]]) -> set[str]:
     ledger, filled = Ledger(tower), set()
     unfinished = _unfinished.setdefault(tower, {})
     try:
-        for name, tensor in pairs:
+        for name, tensor in pairs.items() if isinstance(pairs, Mapping) else pairs:
+            if not isinstance(tensor, Tensor):
+                raise InputError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
             if slot := ledger.enter_tensor(name, tensor):
                 _write(tower, slot, tensor)
                 unfinished.setdefault(slot.parameter, set()).update(slot.thirds)

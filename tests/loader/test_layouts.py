@@ -65,6 +65,7 @@ def test_a_shard_without_tower_tensors_is_never_opened(tmp_path):
 
 def test_shards_load_without_their_index(tmp_path):
     (write_sharded(tmp_path, prefixed(tower_weights())) / INDEX).unlink()
+    (tmp_path / "._a.safetensors").write_bytes(b"what macOS leaves on a foreign disk")
     assert_holds(load(tmp_path), tower_weights())
 
 

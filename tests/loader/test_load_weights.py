@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from fusedvit import CheckpointError
+from fusedvit import CheckpointError, InputError
 from fusedvit.loader import load_weights, meta_parameters
 from fusedvit.vit.tower import Tower
 from tests.loader.checkpoints import CONFIG, TEXT, assert_holds, prefixed, split_qkv, tower_weights
@@ -73,6 +73,17 @@ def test_a_tower_built_in_inference_mode_can_be_reloaded_outside_it():
     assert_holds(tower, tower_weights())
 
 
+def test_a_state_dict_is_taken_as_its_pairs():
+    tower = meta_tower()
+    load_weights(tower, tower_weights())
+    assert_holds(tower, tower_weights())
+
+
+def test_a_value_that_is_no_tensor_is_named():
+    with pytest.raises(InputError, match=f"{QKV} must be a torch tensor, not ndarray"):
+        load_weights(meta_tower(), [(QKV, tower_weights()[QKV].numpy())])
+
+
 def test_the_stream_is_not_held_in_memory():
     seen = []
 
@@ -99,3 +110,13 @@ def test_tensors_at_fault_are_named_together_and_never_written():
     assert all(name in str(caught.value) for name in faulty)
     assert "lm_head" not in str(caught.value)
     assert_holds(tower, tower_weights())
+
+
+def test_a_frozen_tower_that_was_partly_meta_reaches_the_kernels_once_filled():
+    pytest.importorskip("triton")
+    tower = make_tower(dtype=torch.float16, backend="triton").freeze()
+    weights = tower.state_dict()
+    tower.merger.to("meta")
+    assert tower.backend == "torch"
+    load_weights(tower, weights)
+    assert tower.backend == "triton"
