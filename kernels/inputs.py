@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 Activation = Literal["gelu_tanh", "gelu", "silu"]
@@ -73,6 +74,10 @@ class Pixels(NamedTuple):
     @property
     def are_frames(self) -> bool:
         return self.data.dim() == 1
+
+    def to(self, device: torch.device) -> "Pixels":
+        # Our own frames are pinned, and nobody overwrites them. A caller's pinned tensor may change once we return.
+        return Pixels(self.data.to(device, non_blocking=self.are_frames and device.type == "cuda"), self.normalization)
 
 
 def running_total(counts: np.ndarray) -> np.ndarray:

@@ -1,9 +1,12 @@
-"""Real-size towers with made-up weights, for checks and benchmarks that need no download."""
+"""Real-size towers, and made-up weights and pixels, for checks and benchmarks that need no download."""
 
+import numpy as np
 import torch
 from torch import nn
 
+from fusedvit.kernels.inputs import Pixels, Segments
 from fusedvit.vit.config import VisionConfig
+from fusedvit.vit.plan import Batch
 
 TOWERS = {
     "8b": VisionConfig(27, 1152, 4304, 16, 4096, (8, 16, 24)),
@@ -29,3 +32,15 @@ def randomize(module: nn.Module, seed: int = 0) -> None:
             weight.copy_(noise * weight[0].numel() ** -0.5)
         else:
             weight.copy_(0.2 * noise + name.endswith("weight"))
+
+
+def sample(config: VisionConfig, form: Pixels, sizes: list[tuple[int, int]], device: torch.device) -> Batch:
+    """Random pixels in the same form as `form`, for items of these sizes in output rows. Leaves the global seed alone."""
+    height, width = np.array(sizes).T * config.spatial_merge_size
+    segments = Segments(height, width, np.full(len(sizes), config.temporal_patch_size))
+    shape = (int(segments.lengths.sum()), config.patch_width)
+    generator = torch.Generator().manual_seed(0)
+    data = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device="cpu").to(device)
+    if form.normalization is None:
+        data = data / 127.5 - 1
+    return Batch(Pixels(data.flatten() if form.are_frames else data, form.normalization), segments)

@@ -50,7 +50,7 @@ class Tower(VisionGraph):
 
     def warmup(self, normalization: Normalization | None = None) -> Self:
         """Compile, check and capture all that later calls need. With a `normalization`, for uint8 input too."""
-        self.runtime.warmup(self, normalization)
+        self.runtime.warmup(self, [normalization] if normalization else [])
         return self
 
     def freeze(self) -> Self:
@@ -66,7 +66,7 @@ class Tower(VisionGraph):
         return VisionOutput(embeds, hidden, torch.from_numpy(grid), len(self.config.deepstack_visual_indexes))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.runtime.weights_changed()
+        self.runtime.weights_moved()
         return super()._apply(fn, recurse)
 
 

@@ -1,0 +1,85 @@
+"""The ops of one pass on the Triton kernels. `twins.TorchOps` is their twin, method for method."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from fusedvit.kernels import attention, qkv, schedule
+from fusedvit.kernels.embed import embed
+from fusedvit.kernels.heads import Heads, Split, block_width
+from fusedvit.kernels.inputs import Activation, Geometry, NormLinear, Pixels
+from fusedvit.kernels.libraries import Attend, Bounds
+from fusedvit.kernels.linear import merger_linear, norm_linear, residual_linear
+from fusedvit.kernels.norm import layer_norm
+from fusedvit.kernels.stream import Stream
+from fusedvit.kernels.tiles import Tile, Tiles
+
+
+class Buffers(NamedTuple):
+    """All that a pass reads and writes beside the weights. Each has room for `capacity`."""
+
+    capacity: schedule.Capacity
+    plan: Tensor  # from `schedule.pack`
+    pixels: Pixels
+    hidden: Tensor  # the residual stream lives here, and ends as the last hidden state
+    embeds: Tensor
+
+
+def attention_tile(head_size: int, tiles: Tiles) -> Tile:
+    """The tile of the encoder's attention. The plan is made for its rows."""
+    split = Split.of(head_size)
+    return tiles[split.tile_name(carried=split.can_carry)]
+
+
+class FusedOps:
+    """Launches on the current device and stream. With a `library`, that serves attention in place of our kernel."""
+
+    redone: Tensor | None = None  # set to an int32 scalar to count attention's redone tiles
+
+    def __init__(
+        self, buffers: Buffers, geometry: Geometry, tiles: Tiles, library: tuple[Attend, Bounds] | None = None
+    ) -> None:
+        self._buffers, self._geometry, self._tiles, self._library = buffers, geometry, tiles, library
+        self._plan = schedule.locate(buffers.plan, buffers.capacity, geometry)
+
+    def embed(self, projection: nn.Conv3d, table: nn.Embedding, reader: NormLinear) -> Stream:
+        pixels = self._buffers.pixels
+        tile = self._tiles["embed" if pixels.normalization is None else "embed_bytes"]
+        return embed(self._buffers.hidden, pixels, projection, table, reader, self._geometry, self._plan, tile)
+
+    def attend(self, x: Stream, layers: NormLinear) -> Tensor:
+        tokens, heads, size = x.x.shape[0], self._geometry.heads, self._geometry.head_size
+        if self._library:
+            attend, bounds = self._library
+            packed = x.x.new_empty((tokens, 3 * heads, size))
+            qkv.project(x, layers.norm.eps, Heads.of(packed), 1.0, self._geometry, self._plan, self._tiles["qkv"])
+            q, k, v = packed.chunk(3, dim=1)
+            return attend(q, k, v, bounds).flatten(1)
+
+        split = Split.of(size)
+        tail = block_width(split.tail) if split.can_carry else split.tail
+        # Head by head, so that a tile of keys is one run of memory. Whole 16s keep Triton's view of the stride constant.
+        rows = -(-tokens // 16) * 16
+        parts = Heads(
+            x.x.new_empty((3 * heads, rows, split.main)), x.x.new_empty((3 * heads, rows, tail)) if tail else None
+        )
+        scale = attention.softmax_scale(size)
+        qkv.project(x, layers.norm.eps, parts, scale, self._geometry, self._plan, self._tiles["qkv"])
+        queries, keys, values = parts.thirds()
+        out, tile = x.x.new_empty((tokens, heads, size)), attention_tile(size, self._tiles)
+        attention.attend(queries, keys, values, out, self._plan.work, tile, scale=1.0, redone=self.redone)
+        return out.flatten(1)
+
+    def expand(self, x: Stream, layers: NormLinear, activation: Activation) -> Tensor:
+        return norm_linear(x, layers.norm.eps, activation, self._plan.live, self._tiles["mlp_in"])
+
+    def add(self, x: Stream, branch: Tensor, linear: nn.Linear, reader: NormLinear | None) -> Stream:
+        tile = self._tiles["projection" if branch.shape[1] == x.x.shape[1] else "mlp_out"]
+        return residual_linear(x, branch, linear, reader, self._plan.live, tile)
+
+    def merge(self, x: Stream, layers: NormLinear, output: nn.Linear, slot: int) -> Tensor:
+        live, window, tile = self._plan.live, self._geometry.merge**2, self._tiles["merger"]
+        joined = layer_norm(x.x, layers.norm, live).view(-1, layers.linear.in_features)
+        joined = merger_linear(joined, layers.linear, "gelu", joined.new_empty(joined.shape), live, window, tile)
+        out = self._buffers.embeds.narrow(1, slot * output.out_features, output.out_features)
+        return merger_linear(joined, output, None, out, live, window, tile)

@@ -1,0 +1,65 @@
+"""Tile choices, read from a table keyed by architecture. `bench/tune.py` measures and writes such tables."""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from fusedvit.errors import BackendError
+
+TABLE = Path(__file__).with_name("tiles.json")
+SHORT_ROWS = 1024  # up to here, tiles of 128 rows leave half of an H100 idle in the narrow GEMMs
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    rows: int
+    columns: int
+    """In attention, keys per step."""
+    depth: int = 64
+    """K per step of a GEMM."""
+    warps: int = 4
+    stages: int = 3
+    tma: bool = False
+    """Load through tensor descriptors, where the operands are aligned for them."""
+    registers: int | None = None
+    """A cap per thread, to fit more CTAs on an SM."""
+    short_rows: int | None = None
+    """Replaces `rows` in a GEMM of at most SHORT_ROWS. Nothing else may follow the batch: it would reorder sums."""
+    measured: str | None = None
+    """The card on which this tile won. None for a tile chosen from machine code alone."""
+
+    def height(self, rows: int) -> int:
+        return self.short_rows if self.short_rows and rows <= SHORT_ROWS else self.rows
+
+
+Tiles = Mapping[str, Tile]
+
+
+def _read(path: Path) -> dict[str, dict[str, Tile]]:
+    try:
+        table = json.loads(path.read_bytes())
+        return {arch: {op: Tile(**tile) for op, tile in tiles.items()} for arch, tiles in table.items()}
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise BackendError(f"{path} is not a tile table: {error}") from error
+
+
+@functools.cache
+def for_arch(arch: int | None) -> Tiles:
+    """The tiles for a compute capability such as 90. What a table lacks comes from "portable", which fits any GPU."""
+    own = os.environ.get("FUSEDVIT_TILES")
+    tables = [_read(TABLE), *([_read(Path(own))] if own else [])]
+    return tables[0]["portable"] | {op: tile for table in tables for op, tile in table.get(f"sm{arch}", {}).items()}
+
+
+@functools.cache
+def for_device(device: torch.device, dtype: torch.dtype) -> Tiles:
+    """Off a GPU these are Hopper's, so that the interpreter runs what an H100 runs."""
+    if device.type != "cuda":
+        return for_arch(90)
+    major, minor = torch.cuda.get_device_capability(device)
+    return for_arch(None if dtype == torch.float32 else 10 * major + minor)
