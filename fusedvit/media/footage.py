@@ -76,7 +76,7 @@ class Footage:
         for place, frame in enumerate(self._pick(numbers)):
             if frame.is_corrupt:
                 raise InputError(f"it is damaged at {self.times[numbers[place]]:.2f} s")
-            if place == 0:  # once: reading side data ties a frame into a reference cycle, which keeps it in memory
+            if place == 0:
                 turn, is_sideways = _orientation(frame)
                 self.pixel_aspect = 1 / self._stored_aspect if is_sideways else self._stored_aspect
             form = "rgba" if any(part.is_alpha for part in frame.format.components) else "rgb24"
@@ -153,7 +153,10 @@ def _scan(stream: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """Per packet, its time stamp (or NaN), whether it is a key frame and whether it is hidden; then the last end."""
     rows = array("d")
     ends: dict[int, int] = {}
+    is_broadcast = stream.container.format.name.startswith("mpeg")  # these also flag the joins between segments
     for packet in stream.container.demux():
+        if packet.is_corrupt and not is_broadcast:
+            raise InputError("it is truncated or damaged: a packet is incomplete")
         if packet.pts is not None and not packet.is_discard:
             ends[packet.stream_index] = max(ends.get(packet.stream_index, 0), packet.pts + (packet.duration or 0))
         if packet.size and packet.stream_index == stream.index:

@@ -78,7 +78,7 @@ def _displayed(pixels: np.ndarray, pixel_aspect: float) -> tuple[int, int]:
 
 def _resize(pixels: np.ndarray, size: tuple[int, int], settings: ImageSettings) -> Tensor:
     """`[1, height, width, 3]`. Channels stay last in memory, which is the layout of PyTorch's vectorised kernel."""
-    frame = torch.from_numpy(np.require(pixels, requirements="CW"))[None]
+    frame = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
     if pixels.shape[:2] == size:
         return frame
     resized = F.interpolate(frame.permute(0, 3, 1, 2), size, mode=FILTERS[settings.resample], antialias=True)

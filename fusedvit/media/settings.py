@@ -170,7 +170,8 @@ def _object(name: str, parent: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and -sys.maxsize < value <= sys.maxsize
+    is_real = isinstance(value, Real) and not isinstance(value, bool)
+    return is_real and abs(value) <= sys.maxsize  # NaN fails this too
 
 
 def _positive(name: str, value: Any, kind: Any) -> Any:

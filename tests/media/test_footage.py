@@ -195,6 +195,12 @@ def test_a_download_cut_short_is_refused_by_name(tmp_path, name, muxer, cause):
         video(path)
 
 
+def test_an_mp4_that_lacks_only_its_last_bytes_is_refused(tmp_path):
+    path = write_video(tmp_path / "a.mp4", 90, muxer={"movflags": "faststart"})
+    with pytest.raises(InputError, match="truncated"):
+        video(path.read_bytes()[:-5])
+
+
 def add_sound(path, seconds, picture=None):
     with av.open(str(path), "w") as container:
         sound = container.add_stream("aac", rate=8000, layout="mono")
@@ -229,7 +235,8 @@ def test_a_sound_file_is_told_that_it_has_no_video(tmp_path):
         ("list.mp4", "ffconcat version 1.0\nfile other.ts\n"),
     ],
 )
-def test_a_playlist_cannot_pull_in_another_file(tmp_path, name, text):
+def test_a_playlist_cannot_pull_in_another_file(tmp_path, monkeypatch, name, text):
+    monkeypatch.chdir(tmp_path)  # where FFmpeg would look, since it is not told the playlist's name
     write_video(tmp_path / "other.ts", 30)
     (tmp_path / name).write_text(text)
     with av.open(str(tmp_path / name)) as unguarded:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from PIL import Image, ImageSequence
 
+from bench import preprocess
 from fusedvit import CheckpointError, InputError
 from fusedvit.media import Preprocessing, VideoSettings, batches, encode, pipeline, prefetch
 from tests.media.samples import NATIVE, noise, saved, stock_processor
@@ -143,6 +144,13 @@ def test_prefetch_reads_only_a_little_ahead():
 def test_batches_stay_within_the_budget_and_a_larger_item_goes_alone():
     assert list(batches([3, 4, 4, 20, 5, 5, 1], 10, int)) == [[3, 4], [4], [20], [5, 5], [1]]
     assert list(batches([], 10, int)) == []
+
+
+def test_the_benchmark_compares_equal_pixels_at_an_eighth_of_the_bytes():
+    rows = preprocess.measure(repeats=1, sizes={"small": (400, 300)})
+    assert rows[0]["same_pixels"]
+    assert rows[0]["stock_bytes"] == 8 * rows[0]["fusedvit_bytes"]
+    assert "| small |" in preprocess.table(rows)
 
 
 def test_pictures_need_neither_transformers_nor_torchvision_nor_pyav():
