@@ -59,6 +59,7 @@ def is_requested(variable: str) -> bool:
 
 def swap_tower(model: Any, obstacle: str | None, build: Callable[[], ServedTower], logger: logging.Logger) -> None:
     """Put the fused tower in the place of `model.visual`, or say why the engine's own stays."""
+    own = model.visual
     if not obstacle:
         try:
             model.visual = build()
@@ -66,5 +67,7 @@ def swap_tower(model: Any, obstacle: str | None, build: Callable[[], ServedTower
             obstacle = str(error)
     if obstacle:
         logger.warning("fusedvit: the engine's own vision tower stays, because %s", obstacle)
-    else:
-        logger.info("fusedvit: serving the vision tower")
+        return
+    for parameter in own.parameters():  # reference cycles would hold this memory while the model loads
+        parameter.data = parameter.new_empty(0)
+    logger.info("fusedvit: serving the vision tower")
