@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from typing import Any
 
 import click
@@ -69,7 +69,7 @@ def encode(inputs: tuple[str, ...], root: str | None, address: str | None, **opt
         raise InputError(f"found no pictures or videos in {', '.join(inputs)}")
     runner = Worker(job) if address is None else Cluster(job, address, files)
     atomic.sweep(job.output)
-    with closing(Progress(files)) as progress:
+    with closing(Progress(files)) as progress, redirect_stdout(sys.stderr):  # Ray prints its notices
         runner.run(sources, progress)
     atomic.sweep(job.output)  # after workers, or other runs, that were killed meanwhile
     others = f"; {ignored:,} other files ignored" if ignored else ""

@@ -5,6 +5,7 @@ import logging
 import os
 import pickle
 import re
+import socket
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from fusedvit.media import batches
 
 MAX_TASK_FILES = 512
 TASKS_PER_WORKER = 8  # at least, so that workers finish together
-MAX_TASK_RETRIES = 5  # Ray's default is no limit, which a file that crashes its decoder would turn into a hang
+CONNECT_SECONDS = 5
 
 
 class ClusterError(FusedVitError):
@@ -70,7 +71,6 @@ class Cluster:
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=self._workers),
-                max_task_retries=MAX_TASK_RETRIES,
                 **self._resources,
             )
             for block in replies.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
@@ -116,19 +116,22 @@ def _connect(address: str) -> Any:
     """The `ray` module, connected. Given "local" or nothing, even through RAY_ADDRESS, Ray would start a cluster."""
     if address == "auto":
         address = os.environ.get("RAY_ADDRESS") or address
-    if address != "auto" and not re.fullmatch(r"[^/\s]+:\d+", address):
+    endpoint = re.fullmatch(r"([^/\s]+):(\d{1,5})", address)
+    if not endpoint and address != "auto":
         raise InputError(
             f"--ray takes HOST:PORT or auto, not {address!r}. It joins a cluster that `ray start --head` has started"
         )
-    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # by default Ray tries a dead address for minutes
+    os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")  # Ray's default is 20 tries of 40 seconds each
     try:
         import ray
         import ray.data
     except ImportError as error:
         raise ClusterError(f"--ray needs Ray Data: pip install 'fusedvit[ray]' ({error})") from error
     try:
+        if endpoint:  # a refusal is known at once, but Ray would wait it out
+            socket.create_connection((endpoint[1].strip("[]"), int(endpoint[2])), CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise ClusterError(f"cannot join a Ray cluster at {address}: {error}") from error
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False

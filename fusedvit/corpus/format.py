@@ -76,16 +76,18 @@ def read_embeddings(path: str | os.PathLike[str]) -> VisionOutput:
     """The output that `fusedvit encode` stored in a file, on the CPU. Its `last_hidden_state` is None."""
     try:
         data = Path(path).read_bytes()  # not mapped: a process may hold only about 65,000 maps
-        metadata = read_metadata(io.BytesIO(data))
-        if fault := "is cut short, or is not a safetensors file" if metadata is None else format_fault(metadata):
-            raise InputError(f"{path} {fault}")
-        assert metadata is not None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    metadata = read_metadata(io.BytesIO(data))
+    if metadata is None:
+        raise InputError(f"{path} is cut short, or is not a safetensors file")
+    if fault := format_fault(metadata):
+        raise InputError(f"{path} {fault}")
+    try:
         tensors = safetensors.torch.load(data)
         times = tuple(map(tuple, tensors["timestamps"].tolist())) if "timestamps" in tensors else None
         return VisionOutput(tensors["embeds"], None, tensors["grid_thw"], int(metadata["taps"]), times)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except (SafetensorError, KeyError) as error:
+    except (SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path} is damaged: {error!r}") from error
 
 

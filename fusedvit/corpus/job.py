@@ -13,7 +13,7 @@ from fusedvit.corpus.outcome import Encoded, Failed, Report, Skipped
 from fusedvit.corpus.recipe import Recipe
 from fusedvit.corpus.sources import Source
 from fusedvit.corpus.store import Order, Store
-from fusedvit.encoder import load
+from fusedvit.encoder import Encoder, load
 from fusedvit.errors import InputError
 from fusedvit.vit.output import VisionOutput
 
@@ -50,14 +50,20 @@ class Computed(NamedTuple):
     wait: Callable[[], None]
 
 
+def batch_budget(encoder: Encoder) -> int:
+    """Patches in a batch. An output must not depend on which files a resumed or distributed run puts beside it.
+
+    The kernels give an item the same bits in any batch. PyTorch's matrix products do not, so there each goes alone.
+    """
+    return encoder.runtime.options.token_budget if encoder.backend == "triton" else 1
+
+
 class Worker:
     def __init__(self, job: Job, model_name: str | None = None) -> None:
         """`model_name` goes into the files in place of `job.model`."""
         encoder = self._encoder = load(job.model, job.device, job.dtype, job.backend, revision=job.revision).freeze()
         encoder.preprocessing = encoder.preprocessing.override(job.min_pixels, job.max_pixels, job.fps)
-        # The kernels give an item the same bits in any batch. PyTorch's matrix products do not, so there each file goes
-        # alone: an output must not depend on which files a resumed or distributed run happens to put beside it.
-        self._budget = encoder.runtime.options.token_budget if encoder.backend == "triton" else 1
+        self._budget = batch_budget(encoder)
         self._downloads = torch.cuda.Stream(encoder.device) if encoder.device.type == "cuda" else None
         self.recipe = Recipe.of(encoder)
         self.description = f"{encoder.device}, {encoder.dtype}, {encoder.backend} backend".replace("torch.", "")

@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from fusedvit.corpus.outcome import Encoded, Failed, Outcome
 
-LOG_SECONDS = 30  # between updates, when standard error is not a terminal
+LOG_SECONDS = 30  # between lines of progress, when standard error is not a terminal
 
 
 def printable(text: str) -> str:
@@ -21,10 +21,9 @@ class Progress:
 
     def __init__(self, total: int) -> None:
         self.encoded = self.skipped = self.failed = self.patches = 0
-        self._start = time.monotonic()
+        self._total, self._start, self._logged = total, time.monotonic(), 0.0
         self._lock = threading.Lock()
-        interval = 0.2 if sys.stderr.isatty() else LOG_SECONDS
-        self._bar = tqdm(total=total, unit="file", mininterval=interval, delay=interval, miniters=1, leave=False)
+        self._bar = tqdm(total=total, unit="file", miniters=1, leave=False, disable=None)  # on a terminal only
 
     def __call__(self, outcome: Outcome) -> None:
         with self._lock:
@@ -34,12 +33,13 @@ class Progress:
                 self._bar.set_postfix_str(f"{self.patches / self._seconds():,.0f} patches/s", refresh=False)
             elif isinstance(outcome, Failed):
                 self.failed += 1
-                if sys.stderr.isatty():
-                    self._bar.clear()
-                print(f"Failed: {printable(str(outcome))}", file=sys.stderr, flush=True)
+                tqdm.write(f"Failed: {printable(str(outcome))}", sys.stderr)
             else:
                 self.skipped += 1
             self._bar.update()
+            if self._bar.disable and self._seconds() >= self._logged + LOG_SECONDS:
+                self._logged = self._seconds()
+                tqdm.write(f"{self.encoded + self.skipped + self.failed:,} of {self._total:,}: {self}", sys.stderr)
 
     def close(self) -> None:
         self._bar.close()
