@@ -102,7 +102,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
     rows = measure(arguments.tower, repeats=arguments.repeats)
-    rows += measure(arguments.tower, repeats=30 * arguments.repeats, host_only=True)
+    rows += measure(arguments.tower, {"4 patches": [(1, 2, 2)]}, 100 * arguments.repeats, host_only=True)
     print(table(rows))
     versions = {name: version(name) for name in ("torch", "transformers")}
     arguments.output.write_text(

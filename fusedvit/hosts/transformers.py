@@ -30,7 +30,7 @@ def accelerate(model: Model, backend: str = "auto", **options: Any) -> Model:
     A call that the kernels cannot serve runs the stock code, and logs why once. `options` are those of `load`.
     """
     for tower in _towers(model):
-        kind = getattr(tower, "stock_class", type(tower))
+        kind: type = getattr(tower, "stock_class", type(tower))
         tower.__dict__.update(_mirror=Mirror(kind, tower.config, {"backend": backend, **options}), _reported=set())
         _become(tower, _accelerated(kind))
         if not _reaches_its_class(tower):
@@ -56,8 +56,7 @@ class Accelerated(nn.Module):
     _reported: set[str]
 
     def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
-        tracing = torch.compiler.is_exporting() or torch.jit.is_tracing()
-        output = None if tracing else self._encode(hidden_states, grid_thw, kwargs)
+        output = self._encode(hidden_states, grid_thw, kwargs)
         return super().forward(hidden_states, grid_thw, **kwargs) if output is None else output
 
     def _encode(self, pixels: Tensor, grid_thw: Tensor, kwargs: dict[str, Any]) -> Any:
@@ -73,6 +72,8 @@ class Accelerated(nn.Module):
         return self._as_stock(output, kwargs)
 
     def _obstacle(self, pixels: Tensor, kwargs: dict[str, Any]) -> str | None:
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return "the model is being traced"
         settings = vars(self.config)
         for name in RECORDINGS:
             if kwargs.get(name, settings.get(name, settings.get(f"_{name}"))):
@@ -110,7 +111,7 @@ class Accelerated(nn.Module):
 
 
 @functools.cache
-def _accelerated(kind: type[nn.Module]) -> type[Accelerated]:
+def _accelerated(kind: type) -> type[Accelerated]:
     """The subclass keeps the stock name and module, which transformers saves in configs and looks up in tables."""
     members = {
         "stock_class": kind,
@@ -120,7 +121,7 @@ def _accelerated(kind: type[nn.Module]) -> type[Accelerated]:
     return type(kind.__name__, (Accelerated, kind), members)
 
 
-def _blank(kind: type[nn.Module]) -> Accelerated:
+def _blank(kind: type) -> Accelerated:
     return object.__new__(_accelerated(kind))
 
 

@@ -1,4 +1,5 @@
 import copy
+import functools
 import gc
 import pickle
 import subprocess
@@ -16,7 +17,8 @@ from tests.hosts.models import FAMILIES, IMAGE_GRID, TEXT, launches, make_model,
 from tests.support import DEVICE, random_pixels, stock_embeds, worst_row
 
 transformers = pytest.importorskip("transformers")
-needs_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="transformers 4 has no such argument")
+IS_4 = transformers.__version__.startswith("4.")
+needs_5 = pytest.mark.skipif(IS_4, reason="transformers 4 has no such argument")
 PIXELS, GRID = random_pixels(IMAGE_GRID), torch.tensor(IMAGE_GRID, device=DEVICE)
 
 
@@ -74,7 +76,8 @@ def with_lora(model, targets):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate_gives_the_stock_tokens(family):
     model = make_model(family)
-    inputs = prompt(model, video=family != "CohereCompass")  # which takes images only
+    # Cohere's model takes no video, and transformers 4 fails on an Omni prompt that has both kinds.
+    inputs = prompt(model, video=family != "CohereCompass" and not (IS_4 and family == "Qwen3OmniMoeThinker"))
     settings = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     expected = model.generate(**inputs, **settings)
     with launches() as kernels:
@@ -187,6 +190,13 @@ def test_torch_compile_of_the_outer_model_keeps_the_kernels(model, stock):
     assert worst_row(actual[0], stock(**inputs).logits[0]) < 5e-5
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
+def test_a_trace_records_stock_code(model, stock):
+    traced = torch.jit.trace(lambda pixels: stock_embeds(tower_of(model), pixels, GRID), PIXELS, check_trace=False)
+    assert worst_row(traced(-PIXELS), stock_embeds(tower_of(stock), -PIXELS, GRID)) < 5e-5
+
+
 def test_lora_on_the_language_model_keeps_the_kernels(model, stock):
     for each in (model, stock):
         each.gradient_checkpointing_enable()
@@ -252,6 +262,12 @@ def test_an_altered_tower_runs_stock_code(stock, caplog, reason):
     assert_stock_code(model, stock, caplog, reason)
 
 
+def test_a_forward_patched_beforehand_stays_and_is_reported(stock, caplog):
+    model = make_model()
+    tower_of(model).forward = functools.partial(tower_of(model).forward)
+    assert_stock_code(accelerate(model), stock, caplog, "forward was replaced")
+
+
 def test_the_kernels_return_when_a_hook_is_removed(model, stock):
     with tower_of(model).blocks[0].register_forward_hook(lambda _, __, out: out * 2):
         embeds(model)
@@ -265,9 +281,9 @@ def test_autocast_to_another_dtype_runs_stock_code(model, stock, caplog):
 
 @pytest.mark.parametrize("first", [True, False], ids=["accelerated first", "offloaded first"])
 def test_offloading_runs_stock_code(stock, caplog, first):
-    offload = pytest.importorskip("accelerate").cpu_offload
-    model = offload(accelerate(make_model()), DEVICE) if first else accelerate(offload(make_model(), DEVICE))
-    assert_stock_code(model, stock, caplog, "has a hook or its own forward")
+    model = accelerate(make_model()) if first else make_model()
+    pytest.importorskip("accelerate").cpu_offload(tower_of(model).blocks[1], DEVICE)
+    assert_stock_code(model if first else accelerate(model), stock, caplog, "has a hook or its own forward")
 
 
 @pytest.mark.parametrize("first", [True, False], ids=["accelerated first", "dispatched first"])
