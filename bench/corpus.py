@@ -1,6 +1,6 @@
 """How `fusedvit encode` scales with the number of files, and how near it comes to the bare encoder.
 
-python -m bench.corpus [--files 1000 10000] [--tower 2b] [--pictures 24] [--side 512]
+python -m bench.corpus [--files 1000 10000] [--tower 2b] [--pictures 12] [--side 512]
 """
 
 import argparse
@@ -29,7 +29,7 @@ CHECKOUT = Path(__file__).parents[1]
 # A child's peak memory starts from its parent's, so a bare interpreter stands between this process and the command.
 MEASURE = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    "used = resource.getrusage(resource.RUSAGE_CHILDREN); print(used.ru_utime + used.ru_stime, used.ru_maxrss)"
 )
 
 
@@ -52,13 +52,14 @@ def save_pictures(folder: Path, count: int, side: int) -> Path:
 
 
 def run_command(pictures: Path, model: Path, output: Path) -> dict[str, float]:
-    """Seconds for the whole process, seconds for the files alone by the command's own clock, and peak memory."""
+    """Seconds for the whole process, seconds for the files alone by the command's own clock, CPU time and memory."""
     command = [sys.executable, "-m", "fusedvit", "encode", str(pictures), "--model", str(model), "-o", str(output)]
     start = time.perf_counter()
     text = subprocess.check_output([sys.executable, "-c", MEASURE, *command], cwd=CHECKOUT, text=True)
     total = time.perf_counter() - start
     seconds = re.findall(r" in ([\d,.]+) s", text)[0].replace(",", "")
-    return {"total_s": round(total, 2), "files_s": float(seconds), "peak_mib": int(text.split()[-1]) // 1024}
+    cpu, peak = map(float, text.split()[-2:])
+    return {"total_s": round(total, 2), "files_s": float(seconds), "cpu_s": round(cpu, 2), "peak_mib": int(peak / 1024)}
 
 
 def scaling(work: Path, counts: list[int]) -> list[dict[str, Any]]:
@@ -114,16 +115,17 @@ def main() -> None:
     result: dict[str, Any] = {"device": device, "threads": torch.get_num_threads(), "torch": torch.__version__}
     with tempfile.TemporaryDirectory() as work:
         result["scaling"] = scaling(Path(work), options.files)
-        print("| Files | Run | Whole command | Files alone | Per file | Peak memory |\n|---|---|---|---|---|---|")
-        for row in result["scaling"]:
-            times = f"{row['total_s']:.1f} s | {row['files_s']:.1f} s | {1e3 * row['files_s'] / row['files']:.2f} ms"
-            print(f"| {row['files']:,} | {row['run']} | {times} | {row['peak_mib']:,} MiB |", flush=True)
-        speed = result["throughput"] = throughput(
-            Path(work), options.tower, options.pictures, options.side, options.repeats
+        print(
+            "| Files | Run | Whole command | Its CPU time | After start-up | Peak memory |", "|---" * 6 + "|", sep="\n"
         )
+        for row in result["scaling"]:
+            times = " | ".join(f"{row[key]:.1f} s" for key in ("total_s", "cpu_s", "files_s"))
+            print(f"| {row['files']:,} | {row['run']} | {times} | {row['peak_mib']:,} MiB |", flush=True)
+        speed = throughput(Path(work), options.tower, options.pictures, options.side, options.repeats)
+    result["throughput"] = speed
     print(
-        f"\n{speed['tower']} tower on {speed['path']}, {speed['pictures']} pictures: {speed['share_of_bare']:.0%} of the "
-        f"bare encoder's throughput, {speed['share_of_bare_with_startup']:.0%} with start-up"
+        f"\n{speed['tower']} tower on {speed['path']}, {speed['pictures']} pictures: {speed['share_of_bare']:.0%} "
+        f"of the bare encoder's throughput, {speed['share_of_bare_with_startup']:.0%} with start-up"
     )
     options.output.write_text(json.dumps(result, indent=2) + "\n")
 

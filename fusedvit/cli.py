@@ -82,8 +82,8 @@ def encode(inputs: tuple[str, ...], root: str | None, address: str | None, **opt
 @engine_options
 def check(model: str | None, device: str | None, dtype: str | None, backend: str) -> None:
     """Say which path runs here, and how far it is from fp32."""
-    import fusedvit.check
+    from fusedvit.check import check as run_check
 
-    report = fusedvit.check.check(model, device=device, dtype=dtype, backend=backend)
+    report = run_check(model, device=device, dtype=dtype, backend=backend)
     click.echo(str(report))
     sys.exit(0 if report.ok else 1)

@@ -26,6 +26,7 @@ def environment():
         patch.setenv("RAY_TMPDIR", short)  # socket paths end at 107 bytes
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_worker_niceness", "0")  # or tests that run beside these starve the workers
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex())
         patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         patch.setenv("PYTHONPATH", str(CHECKOUT))
@@ -63,7 +64,6 @@ def test_without_a_cluster_the_command_gives_up_and_starts_none(tmp_path, model,
     assert not processes("gcs_server")
 
 
-@pytest.mark.slow
 def test_the_command_gives_up_on_a_port_that_is_not_rays(tmp_path, model, out):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
@@ -94,7 +94,6 @@ def test_outputs_equal_the_single_processes_when_a_worker_is_killed_midway(clust
     assert contents(out) == contents(tmp_path / "single")
 
 
-@pytest.mark.slow
 def test_a_workers_error_comes_back_in_one_line(cluster, tmp_path, out):
     run = finish(start(picture(tmp_path / "a.png"), "--model", ".", "-o", out, "--ray", "auto", cwd=tmp_path))
     assert (run.returncode, "Traceback" in run.stderr) == (1, False)

@@ -8,8 +8,9 @@ import torch
 
 import fusedvit
 from fusedvit import media
-from tests.corpus.tools import CHECKOUT, COMMAND, contents, counts, invoke, picture, pictures, refusal
+from tests.corpus.tools import CHECKOUT, COMMAND, contents, counts, invoke, picture, pictures, refusal, save_model
 from tests.media.samples import write_video
+from tests.support import toy
 
 
 def test_files_hold_what_the_encoder_returns(tmp_path, encode, model, out):
@@ -42,12 +43,14 @@ def test_an_output_does_not_depend_on_the_files_beside_it(tmp_path, encode, out,
     if backend == "triton":
         pytest.importorskip("triton")
     files = [picture(tmp_path / f"in/{n}.png", n, size) for n, size in enumerate([(32, 32), (64, 96), (32, 64)])]
+    small = toy(depth=1, hidden_size=72, num_heads=1, deepstack_visual_indexes=())
+    options = ["--backend", backend, "--model", save_model(tmp_path / "small", config=small)]
     sizes, original = [], media.encode_prepared
     monkeypatch.setattr(media, "encode_prepared", lambda t, items: sizes.append(len(items)) or original(t, items))
-    assert f"{backend} backend" in encode(*files, "--backend", backend).stdout
+    assert f"{backend} backend" in encode(*files, *options).stdout
     assert sizes == ([3] if backend == "triton" else [1, 1, 1])
     for file in files:
-        encode(file, "--backend", backend, "-o", tmp_path / "alone")
+        encode(file, *options, "-o", tmp_path / "alone")
     assert contents(out) == contents(tmp_path / "alone")
 
 
@@ -132,7 +135,7 @@ def test_check_prints_the_report_and_exits_by_its_verdict(monkeypatch, ok, statu
     def check(model, **options):
         return types.SimpleNamespace(ok=ok, model=model, **options)
 
-    monkeypatch.setattr("fusedvit.check.check", check)
+    monkeypatch.setitem(sys.modules, "fusedvit.check", types.SimpleNamespace(check=check))
     result = invoke("check", "--dtype", "float16")
     assert result.exit_code == status
     assert result.stdout == f"{check(None, device=None, dtype='float16', backend='auto')}\n"
