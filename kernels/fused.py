@@ -27,8 +27,7 @@ class Buffers(NamedTuple):
 
 def attention_tile(head_size: int, tiles: Tiles) -> Tile:
     """The tile of the encoder's attention. The plan is made for its rows."""
-    split = Split.of(head_size)
-    return tiles[split.tile_name(carried=split.can_carry)]
+    return tiles[Split.of(head_size).tile_name]
 
 
 class FusedOps:

@@ -85,17 +85,35 @@ def window(
 
 
 @triton.jit
+def load_tile(
+    matrix: Value,
+    top: tl.tensor,
+    left: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> tl.tensor:
+    """A tile of a `[count, N]` operand, in fp32."""
+    if isinstance(matrix, tl.tensor_descriptor):
+        return matrix.load([top, left]).to(tl.float32)
+    else:
+        origin, offsets, mask = window(top, left, count, N, N, BM, BN)
+        return tl.load(matrix + origin + offsets, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
 def store_tile(matrix: tl.tensor, where: tl.tuple, values: tl.tensor) -> None:
     origin, offsets, mask = where
     tl.store(matrix + origin + offsets, rounded(values, matrix.dtype.element_ty), mask)
 
 
-def operand(matrix: Tensor, block: int, tile: Tile) -> Tensor | TensorDescriptor:
-    """A matrix as `strip` takes it."""
+def operand(matrix: Tensor, block: int, tile: Tile, block_width: int | None = None) -> Tensor | TensorDescriptor:
+    """A matrix as `strip` takes it, or with a `block_width` as `load_tile` does."""
     matrix = dense(matrix)
     rows, width = matrix.shape
     if tile.tma and width * matrix.element_size() % 16 == 0:
-        return TensorDescriptor(matrix, [rows, width], [width, 1], [block, tile.depth])
+        return TensorDescriptor(matrix, [rows, width], [width, 1], [block, block_width or tile.depth])
     return matrix
 
 

@@ -1,7 +1,7 @@
 """How a head lies in memory for attention: a main part whose width is a power of two, and a tail.
 
 72 is computed as 64 + 16. Where the tail has 8 channels and we write it ourselves, it is stored 16 wide and its padding
-is ones. Attention then gets its subtraction and its row sum from the tensor cores: the padding "carries" them.
+is ones. Such a tail "carries": the tensor cores then do attention's subtraction (k) or its row sum (v) for nothing.
 """
 
 from typing import NamedTuple
@@ -25,11 +25,12 @@ class Split(NamedTuple):
     def can_carry(self) -> bool:
         return self.tail == MIN_DOT // 2
 
-    def tile_name(self, *, carried: bool) -> str:
+    @property
+    def tile_name(self) -> str:
         """The entry of the tile table that serves attention over such heads."""
-        if self.main > 64 or self.tail > MIN_DOT:
-            return "attention_wide"
-        return "attention_carried" if carried else "attention_tail" if self.tail else "attention"
+        if self.main <= 64 and self.can_carry:
+            return "attention_72"
+        return "attention_64" if self.main <= 64 and not self.tail else "attention_other"
 
 
 class Heads(NamedTuple):
@@ -43,6 +44,9 @@ class Heads(NamedTuple):
         """The parts of `[tokens, heads, head size]`."""
         main, tail = x.transpose(0, 1).split_with_sizes(Split.of(x.shape[2]), dim=2)
         return cls(main, tail if tail.shape[2] else None)
+
+    def carries(self, split: Split) -> bool:
+        return self.tail is not None and self.tail.shape[2] > split.tail
 
     def thirds(self) -> list["Heads"]:
         """q, k and v, from their heads stacked."""

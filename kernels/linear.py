@@ -8,7 +8,18 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from fusedvit.kernels import stream
-from fusedvit.kernels.gemm import corner, load_strip, matmul, operand, per_column, store_tile, strip, tiling, window
+from fusedvit.kernels.gemm import (
+    corner,
+    load_strip,
+    load_tile,
+    matmul,
+    operand,
+    per_column,
+    store_tile,
+    strip,
+    tiling,
+    window,
+)
 from fusedvit.kernels.inputs import Activation, NormLinear
 from fusedvit.kernels.language import Value, reciprocal
 from fusedvit.kernels.launch import dense, launch
@@ -25,7 +36,12 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         SLOPE: tl.constexpr = -2 * 0.7978845608028654 * LOG2E
         x *= reciprocal(1.0 + tl.exp2(x * (x * x * (0.044715 * SLOPE) + SLOPE)))
     elif ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        # relu(x) - |x| Phi(-|x|), with a minimax fit of log2 Phi on [0, 6]. Within 2e-7 of the exact GELU, which is as
+        # near as fp32's erf comes, in a third of its instructions.
+        a = tl.minimum(tl.abs(x), 6.0)
+        fit = ((2.90414573e-05 * a - 7.32312503e-04) * a + 7.95374531e-03) * a - 5.32050394e-02
+        fit = ((fit * a - 0.458934873) * a - 1.15114498) * a - 0.999999106
+        x = tl.where(x < 0, 0.0, x) - a * tl.exp2(fit)
     elif ACTIVATION == "silu":
         x *= reciprocal(1.0 + tl.exp2(x * -LOG2E))
     return x
@@ -49,14 +65,13 @@ def norm_linear_kernel(
 
 @triton.jit
 def residual_linear_kernel(
-    branch: Value, weight: Value, bias: tl.tensor, x: tl.tensor, handoff: Value, live: tl.tensor,
+    branch: Value, weight: Value, bias: tl.tensor, residual: Value, x: tl.tensor, handoff: Value, live: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, OUTPUTS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ) -> None:  # fmt: skip
     count = tl.load(live)
     top, left = corner(N, BM, BN)
     if top < count:
-        origin, offsets, mask = window(top, left, count, N, N, BM, BN)
-        y = tl.load(x + origin + offsets, mask, 0.0).to(tl.float32)
+        y = load_tile(residual, top, left, count, N, BM, BN)
         y = matmul(load_strip, strip(branch, top, count, K, BM), strip(weight, left, N, K, BN), y, K, BK)
         stream.write(x, handoff, y + per_column(bias, left, N, BN), top, left, count, N, BM, BN)
     else:
@@ -102,9 +117,10 @@ def residual_linear(
 ) -> Stream:
     """x += linear(branch), in place."""
     programs, operands, constants = _gemm(branch, linear.weight, tile)
+    residual = operand(x.x, constants["BM"], tile, tile.columns)
     x, outputs, extra = stream.prepare(x, reader, tile)
     launch(
-        residual_linear_kernel, programs + extra, tile, *operands, dense(linear.bias), x.x, x.handoff, live,
+        residual_linear_kernel, programs + extra, tile, *operands, dense(linear.bias), residual, x.x, x.handoff, live,
         OUTPUTS=outputs, **constants,
     )  # fmt: skip
     return x

@@ -116,5 +116,5 @@ def project(x: Stream, eps: float, out: Heads, q_scale: float, geometry: Geometr
         plan.places, _part(out.main), _part(out.tail), plan.live,
         N=order.shape[0], K=hidden, WIDTH=x.tile_width, EPS=eps, HEADS=3 * geometry.heads,
         MAIN=split.main, MAIN_BLOCK=block_width(split.main, 2), TAIL=split.tail, TAIL_BLOCK=block_width(split.tail, 2),
-        PADDED=out.tail is not None and out.tail.shape[2] > split.tail, **blocks,
+        PADDED=out.carries(split), **blocks,
     )  # fmt: skip

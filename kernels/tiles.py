@@ -20,14 +20,16 @@ class Tile:
     rows: int
     columns: int
     """In attention, keys per step."""
-    depth: int = 64
-    """K per step of a GEMM."""
+    depth: int = 0
+    """In a GEMM, K per step."""
     warps: int = 4
     stages: int = 3
     tma: bool = False
     """Load through tensor descriptors, where the operands are aligned for them."""
     registers: int | None = None
     """A cap per thread, to fit more CTAs on an SM."""
+    hold_queries: bool = False
+    """In attention, keep the queries in registers and not in shared memory."""
     short_rows: int | None = None
     """Replaces `rows` in a GEMM of at most SHORT_ROWS. Nothing else may follow the batch: it would reorder sums."""
     measured: str | None = None
@@ -40,7 +42,17 @@ class Tile:
 Tiles = Mapping[str, Tile]
 
 
-def _read(path: Path) -> dict[str, dict[str, Tile]]:
+def dumps(table: Mapping[str, Tiles]) -> str:
+    """A table as JSON, one tile a line."""
+
+    def section(tiles: Tiles) -> str:
+        fields = {op: {k: v for k, v in vars(tile).items() if v or k == "measured"} for op, tile in tiles.items()}
+        return ",\n".join(f'    "{op}": {json.dumps(values)}' for op, values in fields.items())
+
+    return "{\n" + ",\n".join(f'  "{arch}": {{\n{section(tiles)}\n  }}' for arch, tiles in table.items()) + "\n}\n"
+
+
+def read(path: Path) -> dict[str, dict[str, Tile]]:
     try:
         table = json.loads(path.read_bytes())
         return {arch: {op: Tile(**tile) for op, tile in tiles.items()} for arch, tiles in table.items()}
@@ -52,7 +64,7 @@ def _read(path: Path) -> dict[str, dict[str, Tile]]:
 def for_arch(arch: int | None) -> Tiles:
     """The tiles for a compute capability such as 90. What a table lacks comes from "portable", which fits any GPU."""
     own = os.environ.get("FUSEDVIT_TILES")
-    tables = [_read(TABLE), *([_read(Path(own))] if own else [])]
+    tables = [read(TABLE), *([read(Path(own))] if own else [])]
     return tables[0]["portable"] | {op: tile for table in tables for op, tile in table.get(f"sm{arch}", {}).items()}
 
 

@@ -40,10 +40,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bounds: libraries.Bounds, table: til
     from fusedvit.kernels import attention, schedule
 
     tokens, _, size = q.shape
-    tile = table[Split.of(size).tile_name(carried=False)]
+    split = Split.of(size)
+    tile = table[split.tile_name]
     queries, keys, values = (
         Heads.of(x if x.stride(2) == 1 and x.stride(0) < MAX_TOKEN_STRIDE else x.contiguous()) for x in (q, k, v)
     )
+    if values.tail is not None and split.can_carry:
+        # A copy of a ninth of v takes the row sum out of the loop. k gains nothing by it: one FMA scales and subtracts.
+        values = Heads(values.main, torch.nn.functional.pad(values.tail, (0, split.tail), value=1.0).contiguous())
     work = schedule.work_list(bounds.on_device, tokens, tile.rows)
     return attention.attend(
         queries, keys, values, q.new_empty(q.shape), work, tile, scale=attention.softmax_scale(size)

@@ -1,0 +1,1 @@
+"""Benchmarks, the machine-code report and the tuner. Not installed with the package."""
