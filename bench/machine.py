@@ -108,8 +108,8 @@ def read(compiled: Any) -> Code:
         512 // (getattr(metadata, "tmem_size", 0) or 1),
     )
     loop = hot_loop(text)
-    # When ptxas serialises wgmma, it waits after every one. Otherwise a wait follows a batch of them.
-    serialised = loop["HGMMA"] > 1 and loop["WARPGROUP.DEPBAR"] >= loop["HGMMA"]
+    # When ptxas serialises wgmma, it drains the pipeline after every one, not after a batch of them.
+    serialised = loop["HGMMA"] > 1 and loop["WARPGROUP.DRAIN"] >= loop["HGMMA"]
     names = compiled.src.fn.arg_names
     constants = {names[path[0]]: value for path, value in compiled.src.constants.items() if len(path) == 1}
     shape = (metadata.num_warps, registers, stack, metadata.shared, ctas)
@@ -125,12 +125,14 @@ def hot_loop(sass: str) -> collections.Counter[str]:
     for address, opcode, operands in program:
         target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode.startswith("BRA") else None
         if target and (start := int(target[1], 16)) < address:
-            body = [name for at, name, _ in program if start <= at <= address]
+            body = [_family(*instruction) for at, *instruction in program if start <= at <= address]
             if any(map(MATRIX.match, body)) and "EXIT" not in body:
-                return collections.Counter(map(_family, body))
+                return collections.Counter(body)
     return collections.Counter()
 
 
-def _family(opcode: str) -> str:
+def _family(opcode: str, operands: str) -> str:
+    if opcode.startswith("WARPGROUP.DEPBAR") and operands.strip().endswith("0x0"):
+        return "WARPGROUP.DRAIN"  # our name for a wait that leaves no wgmma in flight
     parts = opcode.split(".")
     return ".".join(parts[: 2 if parts[0] in ("MUFU", "WARPGROUP") else 1])

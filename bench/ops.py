@@ -14,9 +14,7 @@ from fusedvit.vit.model import VisionGraph
 from fusedvit.vit.synthetic import sample
 
 HALF = Normalization((127.5,) * 3, (127.5,) * 3)
-PATCHES = Pixels(torch.empty(0, 0))
-BYTE_PATCHES = Pixels(torch.empty(0, 0), HALF)
-FRAMES = Pixels(torch.empty(0), HALF)
+PATCHES, BYTE_PATCHES, FRAMES = Pixels.form(), Pixels.form(HALF), Pixels.form(HALF, frames=True)
 
 
 def passes(config: VisionConfig, dtype: torch.dtype, table: tiles.Tiles) -> dict[str, Callable[[], object]]:

@@ -1,12 +1,13 @@
 """The public encoder: a tower that also knows files and checkpoints."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from fusedvit import loader, media
 from fusedvit.errors import CheckpointError, InputError
+from fusedvit.kernels.inputs import Normalization, Pixels
 from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.output import VisionOutput
 from fusedvit.vit.tower import Tower
@@ -35,6 +36,12 @@ class Encoder(Tower):
         preprocessing = self.preprocessing.override(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps)
         return media.encode(self, preprocessing, images, videos)
 
+    def warmup(self, normalization: Normalization | None = None) -> Self:
+        """Compile, check and capture all that later calls need, `encode` included."""
+        used = {self.preprocessing.image.normalization, self.preprocessing.video.normalization}
+        self.runtime.warmup(self, [Pixels.form(levels, frames=True) for levels in used])
+        return super().warmup(normalization)
+
     def load_weights(self, pairs: loader.Pairs) -> set[str]:
         """Copy a stream of `(name, tensor)` into the parameters, and return the names of those filled."""
         return loader.load_weights(self, pairs)
@@ -57,8 +64,8 @@ def load(
 
     By default it goes on the best device present, in bf16 on a GPU that has it and in fp32 on a CPU.
     """
-    device = _device(device)
-    dtype = None if dtype is None else _dtype(dtype)
+    device = choose_device(device)
+    dtype = None if dtype is None else choose_dtype(dtype)
     try:
         with torch.inference_mode(False):  # inference tensors could never be edited or trained
             checkpoint = loader.Checkpoint(folder_or_hub_id, revision)
@@ -67,13 +74,13 @@ def load(
             with loader.meta_parameters():
                 encoder = Encoder(config, preprocessing, backend=backend, **options)
             saved = DTYPES.get(str(checkpoint.saved_dtype(device)))
-            checkpoint.fill(encoder, device, dtype or saved or _default_dtype(device))
+            checkpoint.fill(encoder, device, dtype or saved or default_dtype(device))
     except CheckpointError as error:
         raise CheckpointError(f"{folder_or_hub_id}: {error}") from error.__cause__
     return encoder.eval().requires_grad_(False)
 
 
-def _device(device: torch.device | str | int | None) -> torch.device:
+def choose_device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     try:
@@ -84,13 +91,13 @@ def _device(device: torch.device | str | int | None) -> torch.device:
     return probe.device
 
 
-def _dtype(dtype: torch.dtype | str) -> torch.dtype:
+def choose_dtype(dtype: torch.dtype | str) -> torch.dtype:
     if found := DTYPES.get(str(dtype).removeprefix("torch.")):
         return found
     raise InputError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
 
 
-def _default_dtype(device: torch.device) -> torch.dtype:
+def default_dtype(device: torch.device) -> torch.dtype:
     if device.type != "cuda":
         return torch.float32
     return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16

@@ -1,12 +1,12 @@
 """The ops of one pass on the Triton kernels. `twins.TorchOps` is their twin, method for method."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fusedvit.kernels import attention, qkv, schedule
 from fusedvit.kernels.embed import embed
-from fusedvit.kernels.heads import Heads, Split, block_width
+from fusedvit.kernels.heads import Heads, Split
 from fusedvit.kernels.inputs import Activation, Geometry, NormLinear, Pixels
 from fusedvit.kernels.libraries import Attend, Bounds
 from fusedvit.kernels.linear import merger_linear, norm_linear, residual_linear
@@ -33,8 +33,6 @@ def attention_tile(head_size: int, tiles: Tiles) -> Tile:
 class FusedOps:
     """Launches on the current device and stream. With a `library`, that serves attention in place of our kernel."""
 
-    redone: Tensor | None = None  # set to an int32 scalar to count attention's redone tiles
-
     def __init__(
         self, buffers: Buffers, geometry: Geometry, tiles: Tiles, library: tuple[Attend, Bounds] | None = None
     ) -> None:
@@ -46,28 +44,26 @@ class FusedOps:
         tile = self._tiles["embed" if pixels.normalization is None else "embed_bytes"]
         return embed(self._buffers.hidden, pixels, projection, table, reader, self._geometry, self._plan, tile)
 
-    def attend(self, x: Stream, layers: NormLinear) -> Tensor:
-        tokens, heads, size = x.x.shape[0], self._geometry.heads, self._geometry.head_size
+    def project(self, x: Stream, layers: NormLinear) -> Tensor | Heads:
+        tokens, heads, size = x.x.shape[0], 3 * self._geometry.heads, self._geometry.head_size
+        if self._library:
+            packed = x.x.new_empty((tokens, heads, size))
+            qkv.project(x, layers.norm.eps, Heads.of(packed), 1.0, self._geometry, self._plan, self._tiles["qkv"])
+            return packed
+        parts, scale = Heads.empty(heads, tokens, size, like=x.x), attention.softmax_scale(size)
+        qkv.project(x, layers.norm.eps, parts, scale, self._geometry, self._plan, self._tiles["qkv"])
+        return parts
+
+    def attend(self, packed: Any) -> Tensor:
         if self._library:
             attend, bounds = self._library
-            packed = x.x.new_empty((tokens, 3 * heads, size))
-            qkv.project(x, layers.norm.eps, Heads.of(packed), 1.0, self._geometry, self._plan, self._tiles["qkv"])
             q, k, v = packed.chunk(3, dim=1)
             return attend(q, k, v, bounds).flatten(1)
-
-        split = Split.of(size)
-        tail = block_width(split.tail) if split.can_carry else split.tail
-        # Head by head, so that a tile of keys is one run of memory. Whole 16s keep Triton's view of the stride constant.
-        rows = -(-tokens // 16) * 16
-        parts = Heads(
-            x.x.new_empty((3 * heads, rows, split.main)), x.x.new_empty((3 * heads, rows, tail)) if tail else None
-        )
-        scale = attention.softmax_scale(size)
-        qkv.project(x, layers.norm.eps, parts, scale, self._geometry, self._plan, self._tiles["qkv"])
-        queries, keys, values = parts.thirds()
-        out, tile = x.x.new_empty((tokens, heads, size)), attention_tile(size, self._tiles)
-        attention.attend(queries, keys, values, out, self._plan.work, tile, scale=1.0, redone=self.redone)
-        return out.flatten(1)
+        size, hidden = self._geometry.head_size, self._buffers.hidden
+        out = hidden.new_empty((hidden.shape[0], self._geometry.heads, size))
+        queries, keys, values = packed.thirds()
+        tile = attention_tile(size, self._tiles)
+        return attention.attend(queries, keys, values, out, self._plan.work, tile, scale=1.0).flatten(1)
 
     def expand(self, x: Stream, layers: NormLinear, activation: Activation) -> Tensor:
         return norm_linear(x, layers.norm.eps, activation, self._plan.live, self._tiles["mlp_in"])

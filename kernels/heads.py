@@ -45,6 +45,14 @@ class Heads(NamedTuple):
         main, tail = x.transpose(0, 1).split_with_sizes(Split.of(x.shape[2]), dim=2)
         return cls(main, tail if tail.shape[2] else None)
 
+    @classmethod
+    def empty(cls, heads: int, tokens: int, head_size: int, like: Tensor) -> "Heads":
+        """Our own layout: head by head, so that a block of keys is one run of memory, with room to carry."""
+        split = Split.of(head_size)
+        tail = MIN_DOT if split.can_carry else split.tail
+        rows = -(-tokens // 16) * 16  # Triton compiles anew when a stride stops being a multiple of 16
+        return cls(like.new_empty((heads, rows, split.main)), like.new_empty((heads, rows, tail)) if tail else None)
+
     def carries(self, split: Split) -> bool:
         return self.tail is not None and self.tail.shape[2] > split.tail
 

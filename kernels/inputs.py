@@ -71,6 +71,11 @@ class Pixels(NamedTuple):
     data: Tensor
     normalization: Normalization | None = None
 
+    @classmethod
+    def form(cls, normalization: Normalization | None = None, *, frames: bool = False) -> "Pixels":
+        """No pixels, to stand for one of the forms."""
+        return cls(torch.empty((0,) if frames else (0, 0)), normalization)
+
     @property
     def are_frames(self) -> bool:
         return self.data.dim() == 1

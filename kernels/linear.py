@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor, nn
 
+from fusedvit.errors import InputError
 from fusedvit.kernels import stream
 from fusedvit.kernels.gemm import (
     corner,
@@ -96,6 +97,8 @@ def merger_linear_kernel(
 def _gemm(x: Tensor, weight: Tensor, tile: Tile) -> tuple[int, tuple, dict[str, int]]:
     """The programs, operands and constants of `x @ weight.T`."""
     n, k = weight.shape
+    if x.shape[1] != k:
+        raise InputError(f"a weight of shape {list(weight.shape)} cannot take rows of {x.shape[1]} values")
     programs, blocks = tiling(x.shape[0], n, tile)
     return programs, (operand(x, blocks["BM"], tile), operand(weight, tile.columns, tile)), {"N": n, "K": k, **blocks}
 

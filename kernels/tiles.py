@@ -31,7 +31,7 @@ class Tile:
     hold_queries: bool = False
     """In attention, keep the queries in registers and not in shared memory."""
     short_rows: int | None = None
-    """Replaces `rows` in a GEMM of at most SHORT_ROWS. Nothing else may follow the batch: it would reorder sums."""
+    """Replaces `rows` in a GEMM of at most SHORT_ROWS. It must not reorder a row's sums, which `tune.py` checks."""
     measured: str | None = None
     """The card on which this tile won. None for a tile chosen from machine code alone."""
 

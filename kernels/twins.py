@@ -67,6 +67,13 @@ def resample(table: nn.Embedding, places: Tensor) -> Tensor:
     return total.addcmul_(table(bottom * side + right), down * across)
 
 
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate-half rotary, in the angles' precision."""
+    first, second = x.chunk(2, dim=-1)
+    halves = (first * cos).addcmul_(second, -sin), (second * cos).addcmul_(first, sin)
+    return torch.cat(halves, dim=-1).to(x.dtype)
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling the module does exactly what `kind` does with its weight and bias."""
     return type(module) is kind and not is_intercepted(module)
@@ -99,12 +106,13 @@ class TorchOps:
             x = projection(x.unflatten(1, weight.shape[1:])).flatten(1)
         return x + resample(table, self._places).to(x.dtype)
 
-    def attend(self, x: Tensor, layers: NormLinear) -> Tensor:
+    def project(self, x: Tensor, layers: NormLinear) -> tuple[Tensor, ...]:
         qkv = layers.linear(layers.norm(x)).unflatten(1, (3, self._geometry.heads, -1))
-        first, second = qkv[:, :2].chunk(2, dim=-1)
-        halves = (first * self._cos).addcmul_(second, -self._sin), (second * self._cos).addcmul_(first, self._sin)
-        q, k = torch.cat(halves, dim=-1).to(qkv.dtype).unbind(1)
-        return self._attend(q, k, qkv[:, 2], self._bounds).flatten(1)
+        return *rotate(qkv[:, :2], self._cos, self._sin).unbind(1), qkv[:, 2]
+
+    def attend(self, qkv: tuple[Tensor, ...]) -> Tensor:
+        q, k, v = qkv
+        return self._attend(q, k, v, self._bounds).flatten(1)
 
     def expand(self, x: Tensor, layers: NormLinear, activation: Activation) -> Tensor:
         return ACTIVATIONS[activation](layers.linear(layers.norm(x)))

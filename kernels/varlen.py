@@ -35,7 +35,9 @@ def varlen_attention(
         return attend(q, k, v, bounds, tiles.for_device(device, dtype))
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, bounds: libraries.Bounds, table: tiles.Tiles) -> Tensor:
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bounds: libraries.Bounds, table: tiles.Tiles, redone: Tensor | None = None
+) -> Tensor:
     """The kernel, reading q, k and v where they lie."""
     from fusedvit.kernels import attention, schedule
 
@@ -50,7 +52,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bounds: libraries.Bounds, table: til
         values = Heads(values.main, torch.nn.functional.pad(values.tail, (0, split.tail), value=1.0).contiguous())
     work = schedule.work_list(bounds.on_device, tokens, tile.rows)
     return attention.attend(
-        queries, keys, values, q.new_empty(q.shape), work, tile, scale=attention.softmax_scale(size)
+        queries, keys, values, q.new_empty(q.shape), work, tile, scale=attention.softmax_scale(size), redone=redone
     )
 
 

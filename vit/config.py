@@ -15,7 +15,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
 }
 MAX_DEPTH = 1024
-MAX_SIZE = 1 << 20
+MAX_SIZE = 1 << 15  # the kernels index a weight in 32 bits
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class VisionConfig:
             value, limit = getattr(self, field.name), MAX_DEPTH if field.name == "depth" else MAX_SIZE
             if field.type is int and (type(value) is not int or not 0 < value <= limit):
                 return f"{field.name} must be an integer from 1 to {limit}, not {value!r}"
+        if max(self.patch_width, self.hidden_size * self.window) > MAX_SIZE:
+            return f"a patch or a merged row has more than {MAX_SIZE} values"
         taps = self.deepstack_visual_indexes
         if not isinstance(taps, tuple | list) or any(type(tap) is not int for tap in taps):
             return f"deepstack_visual_indexes must be a list of block numbers, not {taps!r}"

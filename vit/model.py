@@ -1,6 +1,6 @@
 """The module graph, under the stock parameter names. It says what is computed; `Ops` says how."""
 
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from torch import Tensor, nn
 
@@ -20,8 +20,11 @@ class Ops(Protocol[Stream]):
     def embed(self, projection: nn.Conv3d, table: nn.Embedding, reader: NormLinear) -> Stream:
         """projection(patches) + the position table, resampled."""
 
-    def attend(self, x: Stream, layers: NormLinear) -> Tensor:
-        """Attention within each segment over q, k, v = linear(norm(x)), with rotary on q and k."""
+    def project(self, x: Stream, layers: NormLinear) -> Any:
+        """q, k, v = linear(norm(x)), with rotary on q and k, in the backend's own layout."""
+
+    def attend(self, qkv: Any) -> Tensor:
+        """Attention within each segment."""
 
     def expand(self, x: Stream, layers: NormLinear, activation: Activation) -> Tensor:
         """activation(linear(norm(x)))."""
@@ -47,7 +50,7 @@ class Attention(nn.Module):
         self.proj = nn.Linear(config.hidden_size, config.hidden_size)
 
     def forward(self, x: Stream, ops: Ops[Stream], norm: nn.LayerNorm, reader: NormLinear) -> Stream:
-        return ops.add(x, ops.attend(x, NormLinear(norm, self.qkv)), self.proj, reader)
+        return ops.add(x, ops.attend(ops.project(x, NormLinear(norm, self.qkv))), self.proj, reader)
 
 
 class MLP(nn.Module):

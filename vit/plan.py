@@ -57,7 +57,7 @@ def _segments(grid: np.ndarray, frames: np.ndarray) -> Segments:
     return Segments(*np.repeat([grid[:, 1], grid[:, 2], frames], grid[:, 0], axis=1))
 
 
-def _check_normalization(normalization: Normalization, config: VisionConfig) -> Normalization:
+def read_normalization(normalization: Normalization, config: VisionConfig) -> Normalization:
     mean, std = (tuple(map(float, values)) for values in normalization)
     if not (len(mean) == len(std) == config.in_channels and all(std) and np.isfinite([mean, std]).all()):
         raise InputError(f"{normalization} must have {config.in_channels} finite means and non-zero deviations")
@@ -77,7 +77,7 @@ def from_patches(values: Tensor, grid: np.ndarray, normalization: Normalization 
     if normalization is not None:
         if values.dtype != torch.uint8:
             raise InputError(f"a normalization applies to uint8 pixel_values, not to {values.dtype}")
-        normalization = _check_normalization(normalization, config)
+        normalization = read_normalization(normalization, config)
     ends = running_total(grid.prod(1))
     if ends[-1] != len(values):
         item = min(int(np.searchsorted(ends[1:], len(values), side="right")), len(grid) - 1)
@@ -110,7 +110,7 @@ def from_frames(
         data = torch.empty(sum(sizes), dtype=torch.uint8, device=device, pin_memory=pin and device.type == "cpu")
         for piece, item in zip(data.split(sizes), items, strict=False):
             piece.view(item.shape).copy_(item)
-    pixels = Pixels(data, _check_normalization(normalization, config))
+    pixels = Pixels(data, read_normalization(normalization, config))
     return Batch(pixels, _segments(grid, np.minimum(shapes[:, 0], depth))), grid
 
 

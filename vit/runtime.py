@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fusedvit.errors import BackendError, CheckpointError, InputError
 from fusedvit.kernels import libraries, support, tiles
-from fusedvit.kernels.inputs import Normalization, Pixels
+from fusedvit.kernels.inputs import Pixels
 from fusedvit.kernels.twins import TorchOps
 from fusedvit.vit import model
 from fusedvit.vit.model import VisionGraph
@@ -82,7 +82,7 @@ class Runtime:
     def obstacle(self, graph: VisionGraph, pixels: Pixels | None = None) -> str | None:
         """Why PyTorch serves a call with such pixels, or None if the kernels do."""
         with support.on_device(graph.pos_embed.weight.device):
-            return self._choose(graph, pixels or Pixels(torch.empty(0, 0)))[0]
+            return self._choose(graph, pixels or Pixels.form())[0]
 
     def encode(self, graph: VisionGraph, batch: Batch) -> tuple[Tensor, Tensor]:
         """The last hidden state and the concatenated embeddings."""
@@ -96,10 +96,8 @@ class Runtime:
             return self._on_torch(graph, batch) if obstacle else self._on_kernels(graph, batch, fingerprint)
 
     @torch.no_grad()
-    def warmup(self, graph: VisionGraph, normalizations: list[Normalization]) -> None:
+    def warmup(self, graph: VisionGraph, forms: list[Pixels]) -> None:
         config, device = graph.config, graph.pos_embed.weight.device
-        forms = [Pixels(torch.empty(0, 0))]
-        forms += [Pixels(torch.empty(shape), levels) for levels in normalizations for shape in [(0,), (0, 0)]]
         for form in forms:
             # Sizes in output rows. The first-use check compiles both heights of tile; these fill every graph's bucket.
             sizes = [(1, 1)]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedvit.kernels.inputs import Normalization
+from fusedvit.kernels.inputs import Normalization, Pixels
 from fusedvit.vit import plan
 from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.model import VisionGraph
@@ -49,8 +49,9 @@ class Tower(VisionGraph):
         return self._encode(*plan.from_frames(items, normalization, self.config, pin=self.device.type == "cuda"))
 
     def warmup(self, normalization: Normalization | None = None) -> Self:
-        """Compile, check and capture all that later calls need. With a `normalization`, for uint8 input too."""
-        self.runtime.warmup(self, [normalization] if normalization else [])
+        """Compile, check and capture all that later calls need. With a `normalization`, for uint8 patches too."""
+        uint8 = [Pixels.form(plan.read_normalization(normalization, self.config))] if normalization else []
+        self.runtime.warmup(self, [Pixels.form(), *uint8])
         return self
 
     def freeze(self) -> Self:
