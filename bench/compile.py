@@ -21,13 +21,15 @@ from fusedvit.kernels import tiles
 from fusedvit.vit.synthetic import TOWERS
 
 
-def compile_tower(tower: str, arch: int, dtype: torch.dtype, everything: bool) -> dict[str, machine.Code]:
+def compile_tower(
+    tower: str, arch: int, dtype: torch.dtype, everything: bool, only: str = ""
+) -> dict[str, machine.Code]:
     """Each distinct kernel, under the name of the first step that launches it."""
     table = tiles.for_arch(None if dtype == torch.float32 else arch)
     passes = ops.passes(TOWERS[tower], dtype, table)
     names: dict = {}
     for suffix, launches in list(passes.items())[: None if everything else 1]:
-        for compiled in machine.compile_launches(launches, arch):
+        for compiled in machine.compile_launches(launches, arch, only):
             names.setdefault(compiled, suffix)
     codes = [(machine.read(compiled), suffix) for compiled, suffix in names.items()]
     return {f"{code.kernel}{_shape(code)}{suffix}": code for code, suffix in codes}
@@ -64,11 +66,12 @@ def main() -> None:
     parser.add_argument("--tower", default="8b", choices=TOWERS)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--all", action="store_true", help="also short batches, uint8 input and varlen_attention")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the kernels with this in their name")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--sass", type=Path, metavar="DIR", help="write each kernel's listing there")
     args = parser.parse_args()
 
-    codes = compile_tower(args.tower, args.arch, getattr(torch, args.dtype), args.all)
+    codes = compile_tower(args.tower, args.arch, getattr(torch, args.dtype), args.all, args.only)
     if args.sass:
         args.sass.mkdir(parents=True, exist_ok=True)
         for name, code in codes.items():

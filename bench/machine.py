@@ -74,12 +74,13 @@ class _AbsentGpu:
         return GPUTarget("cuda", self.arch, 32)
 
 
-def compile_launches(launches: Callable[[], object], arch: int) -> list[Any]:
-    """Triton's compiled kernel for each launch that the function makes, in order. Nothing runs."""
+def compile_launches(launches: Callable[[], object], arch: int, only: str = "") -> list[Any]:
+    """Triton's compiled kernel for each launch that the function makes, if its name holds `only`. Nothing runs."""
     compiled = []
 
     def compile_only(kernel: Any, programs: int, args: tuple, keywords: dict[str, Any]) -> None:
-        compiled.append(kernel.warmup(*args, grid=(programs,), **keywords))
+        if only in kernel.__name__:
+            compiled.append(kernel.warmup(*args, grid=(programs,), **keywords))
 
     driver = triton.runtime.driver
     previous = driver._active

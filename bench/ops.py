@@ -1,6 +1,5 @@
 """The product's own launches, taken apart: whole passes to compile, and single ops to time."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 

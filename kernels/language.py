@@ -28,7 +28,7 @@ if not INTERPRETED:
     @triton.jit
     def cos_sin(angle: tl.tensor, DTYPE: tl.constexpr) -> tuple:
         """Right to the precision of DTYPE. The hardware's error is about the fp32 rounding of the angle itself."""
-        if DTYPE == tl.float32:
+        if tl.float32 == DTYPE:
             return tl.cos(angle), tl.sin(angle)
         else:
             cos = tl.inline_asm_elementwise("cos.approx.ftz.f32 $0, $1;", "=f,f", [angle], tl.float32, True, 1)
@@ -58,7 +58,7 @@ else:
         return _tensor((product + total.handle.data).astype(np.float32), tl.float32)
 
     def rounded(x: Any, DTYPE: Any) -> Any:
-        if DTYPE != tl.bfloat16:
+        if tl.bfloat16 != DTYPE:
             return x.to(DTYPE)
         return _tensor(torch.tensor(x.handle.data, device="cpu").bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
 

@@ -1,5 +1,6 @@
 """Towers, inputs and measures that many tests share."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -11,6 +12,10 @@ from fusedvit.vit.tower import Tower
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOY = TOWERS["toy"]  # 2 blocks, 2 heads of 72, one tap
+TINY = dataclasses.replace(
+    TOY, depth=1, hidden_size=24, num_heads=1, intermediate_size=16, out_hidden_size=8, patch_size=4, in_channels=3
+)
+TINY_WIDTH = TINY.patch_width  # one head of 16 + 8: the same loops as 64 + 8, in a fraction of the interpreter's time
 
 
 def toy(**changes):
@@ -51,3 +56,35 @@ def worst_row(actual, expected):
     assert actual.shape == expected.shape
     actual, expected = actual.double().flatten(1), expected.double().flatten(1)
     return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+
+
+def assert_matches_stock(tower, pixels, grid):
+    """Every row within 5e-5 of transformers in fp32, and within 1.5 times transformers' own error below that."""
+    exact = stock_embeds(stock_twin(tower, torch.float32), pixels.to(tower.dtype), grid)
+    out = tower(pixels, grid)
+    assert out.embeds.dtype == tower.dtype
+    limit = 5e-5
+    if tower.dtype != torch.float32:
+        limit = 1.5 * worst_row(stock_embeds(stock_twin(tower), pixels, grid), exact)
+    assert worst_row(out.concatenated(), exact) <= limit
+    return out
+
+
+@contextlib.contextmanager
+def launches(run=True):
+    """The names of the kernels that this thread launches. Without `run` they are only recorded."""
+    from fusedvit.kernels import launch
+
+    names = []
+
+    def record(kernel, *rest):
+        names.append(kernel.__name__)
+        if run:
+            launch.run(kernel, *rest)
+
+    with launch.intercept(record):
+        yield names
+
+
+def same_bits(a, b):
+    return a.shape == b.shape and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))

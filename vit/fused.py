@@ -13,6 +13,7 @@ from fusedvit.vit.model import VisionGraph
 from fusedvit.vit.plan import Batch, chunks
 from fusedvit.vit.synthetic import sample
 
+CHECK_SIZES = [(7, 9), (17, 15)]  # in output rows. The first alone takes the short tiles, both together the tall
 _captured_plans: list[Tensor] = []
 
 
@@ -54,7 +55,7 @@ def eager_ops(
 def self_check(graph: VisionGraph, form: Pixels, tiles: Tiles, attention: str) -> None:
     """Run two blocks and the merger against their twins, on pixels of this form, with both heights of tile."""
     config = graph.config
-    batch = sample(config, form, [(7, 9), (17, 15)], graph.pos_embed.weight.device)
+    batch = sample(config, form, CHECK_SIZES, graph.pos_embed.weight.device)
     first = next(chunks(batch, 1, config))[1]
     hidden, merged = [], []
     for part in (batch, first):

@@ -39,12 +39,11 @@ class Options:
         support.check_choice("attention", self.attention, ("auto", "triton", *libraries.LIBRARIES))
         if type(self.token_budget) is not int or not 0 < self.token_budget <= MAX_PATCHES:
             raise InputError(f"token_budget must be an integer from 1 to {MAX_PATCHES}, not {self.token_budget!r}")
-        if self.backend == "torch" and self.attention == "triton":
-            raise BackendError('attention="triton" is part of the Triton backend, so it cannot go with backend="torch"')
 
-    def attention_on(self, backend: str) -> str:
-        ours = self.attention in ("auto", "triton")
-        return self.attention if not ours else "triton" if backend == "triton" else "auto"
+    @property
+    def fused_attention(self) -> str:
+        """What serves attention between the kernels."""
+        return "triton" if self.attention == "auto" else self.attention
 
 
 def recorder_for(device: torch.device) -> "CudaGraphs | None":
@@ -93,6 +92,8 @@ class Runtime:
             return like.new_empty((0, config.hidden_size)), like.new_empty((0, config.concatenated_size))
         with support.on_device(like.device):
             obstacle, fingerprint = self._choose(graph, batch.pixels)
+            if obstacle and self.options.attention == "triton":
+                raise BackendError(f'attention="triton" needs the Triton backend, but {obstacle}')
             return self._on_torch(graph, batch) if obstacle else self._on_kernels(graph, batch, fingerprint)
 
     @torch.no_grad()
@@ -131,13 +132,11 @@ class Runtime:
 
         like = graph.pos_embed.weight
         with torch.autocast(like.device.type, enabled=False):
-            fused.self_check(
-                graph, form, tiles.for_device(like.device, like.dtype), self.options.attention_on("triton")
-            )
+            fused.self_check(graph, form, tiles.for_device(like.device, like.dtype), self.options.fused_attention)
 
     def _on_torch(self, graph: VisionGraph, batch: Batch) -> tuple[Tensor, Tensor]:
         config, like = graph.config, graph.pos_embed.weight
-        attend = libraries.library(self.options.attention_on("torch"), like.device, like.dtype, config.head_size)
+        attend = libraries.library(self.options.attention, like.device, like.dtype, config.head_size)
         hidden, embeds = [], []
         for _, (pixels, segments) in chunks(batch, self.options.token_budget, config):
             x, features = graph.run(TorchOps(pixels.to(like.device), segments, config.geometry, attend))
@@ -149,7 +148,7 @@ class Runtime:
     def _on_kernels(self, graph: VisionGraph, batch: Batch, fingerprint: tuple) -> tuple[Tensor, Tensor]:
         from fusedvit.vit import fused
 
-        config, attention = graph.config, self.options.attention_on("triton")
+        config, attention = graph.config, self.options.fused_attention
         hidden, embeds = fused.outputs(graph, batch.tokens)
         table = tiles.for_device(hidden.device, hidden.dtype)
         replayer = (

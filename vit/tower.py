@@ -41,6 +41,8 @@ class Tower(VisionGraph):
 
         Keep `grid_thw` on the CPU: reading it from a GPU waits for that GPU.
         """
+        if torch.compiler.is_dynamo_compiling():  # the plan is numpy and the launches are ours: go around them
+            return torch.compiler.disable(Tower.forward)(self, pixel_values, grid_thw, normalization)
         grid = plan.read_grid(grid_thw, self.config)
         return self._encode(plan.from_patches(pixel_values, grid, normalization, self.config), grid)
 

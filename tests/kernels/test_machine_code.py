@@ -1,0 +1,89 @@
+"""The gate on compiled code. It needs no GPU; compiling runs in its own process, without the interpreter."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fusedvit import BackendError
+from fusedvit.kernels import tiles
+
+CHECKOUT = Path(__file__).parents[2]
+slow = pytest.mark.slow
+
+
+def compiled(*arguments):
+    command = [sys.executable, CHECKOUT / "bench/compile.py", "--json", *arguments]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.mark.parametrize(
+    ("tower", "dtype"),
+    [("8b", "bfloat16"), pytest.param("2b", "bfloat16", marks=slow), pytest.param("8b", "float16", marks=slow)],
+)
+def test_hopper_defaults_are_clean(tower, dtype):
+    codes = compiled("--all", "--arch=90", f"--tower={tower}", f"--dtype={dtype}")
+    assert {name: code["faults"] for name, code in codes.items() if code["faults"]} == {}
+    for code in codes.values():
+        assert code["loop"].get("HGMMA") or code["kernel"] in ("locate_kernel", "work_list_kernel", "layer_norm_kernel")
+    attention = codes["attention_kernel"]
+    if dtype == "bfloat16" and not tiles.for_arch(90)["attention_72" if tower == "8b" else "attention_64"].measured:
+        assert attention["per_exponential"] <= 4.6
+        assert attention["ctas"] >= 2
+
+
+def test_head_size_64_is_clean_on_hopper():
+    (code,) = compiled("--tower=2b", "--only=attention").values()
+    assert not code["faults"]
+    assert code["loop"]["HGMMA"]
+
+
+@pytest.mark.parametrize("arch", [80, *(pytest.param(arch, marks=slow) for arch in (86, 89, 100, 120))])
+def test_every_kernel_compiles_and_fits(arch):
+    codes = compiled("--all", f"--arch={arch}")
+    assert len({code["kernel"] for code in codes.values()}) == 9
+    assert all(code["ctas"] >= 1 for code in codes.values())
+
+
+@slow
+def test_fp32_compiles_and_fits_the_smallest_gpu():
+    assert all(code["ctas"] >= 1 for code in compiled("--all", "--arch=86", "--dtype=float32", "--tower=toy").values())
+
+
+def test_nothing_compiles_after_the_first_use_check():
+    script = """
+import dataclasses, numpy as np, torch
+from bench import machine, ops
+from fusedvit.kernels import tiles
+from fusedvit.vit import fused, synthetic
+from fusedvit.vit.model import VisionGraph
+
+config, meta = dataclasses.replace(synthetic.TOWERS["toy"], depth=3), torch.device("meta")
+with meta:
+    graph = VisionGraph(config).bfloat16().requires_grad_(False)
+
+def kernels(sizes, depth=None):
+    batch = synthetic.sample(config, ops.PATCHES, sizes, meta)
+    run = lambda: graph.run(fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), tiles.for_arch(90)), depth)
+    return set(machine.compile_launches(run, 90))
+
+warm = kernels(fused.CHECK_SIZES, 2) | kernels(fused.CHECK_SIZES[:1], 2)
+chance = np.random.default_rng(0)
+for sizes in [[(1, 1)], [(2, 2)], *(chance.integers(1, 25, (chance.integers(1, 5), 2)).tolist() for _ in range(50))]:
+    assert kernels(sizes) <= warm, sizes
+"""
+    subprocess.run(["env", "TRITON_INTERPRET=0", sys.executable, "-c", script], cwd=CHECKOUT, check=True)
+
+
+def test_a_users_table_overrides_only_what_it_names(tmp_path, monkeypatch):
+    own = tiles.Tile(64, 256, 64, measured="a card")
+    (tmp_path / "tiles.json").write_text(tiles.dumps({"sm90": {"qkv": own}}))
+    monkeypatch.setenv("FUSEDVIT_TILES", str(tmp_path / "tiles.json"))
+    assert tiles.for_arch.__wrapped__(90) == tiles.read(tiles.TABLE)["portable"] | tiles.read(tiles.TABLE)["sm90"] | {
+        "qkv": own
+    }
+    (tmp_path / "tiles.json").write_text("[]")
+    with pytest.raises(BackendError, match="not a tile table"):
+        tiles.for_arch.__wrapped__(90)

@@ -1,0 +1,98 @@
+"""Padded buckets. Without a GPU a stand-in records the launches with their arguments, as a CUDA graph does."""
+
+import contextlib
+
+import pytest
+import torch
+
+from bench.ops import HALF
+from fusedvit.kernels import launch
+from fusedvit.vit import replay, runtime
+from tests.support import DEVICE, TINY, TINY_WIDTH, launches, make_tower, random_pixels, same_bits
+
+
+class Recorder:
+    turn = contextlib.nullcontext
+
+    def capture(self, function):
+        recorded = []
+        with launch.intercept(lambda *call: recorded.append(call)):
+            function()
+        return lambda: [launch.run(*call) for call in recorded]
+
+
+@pytest.fixture(autouse=True)
+def _graphs_anywhere(monkeypatch):
+    monkeypatch.setattr(replay, "BUCKETS", (32, 64))
+    monkeypatch.setattr(replay, "ROWS_PER_SEGMENT", 8)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(runtime, "recorder_for", lambda _: Recorder())
+
+
+@pytest.fixture
+def towers():
+    pair = [make_tower(TINY, torch.bfloat16, backend="triton", graphs=graphs) for graphs in (True, False)]
+    assert [tower.backend for tower in pair] == ["triton"] * 2
+    return pair
+
+
+def call(tower, grid, seed=0):
+    return tower(random_pixels(grid, seed, TINY_WIDTH), grid)
+
+
+def test_replays_equal_eager_passes_and_leave_earlier_outputs_alone(towers):
+    graphed, eager = towers
+    grids = [[[1, 4, 6]], [[1, 12, 12]], [[1, 2, 6]], [[1, 8, 8]], [[1, 4, 4]] * 4]
+    with torch.inference_mode():
+        outputs = [call(graphed, grid) for grid in grids[:2]]
+    with launches() as names:
+        outputs += [call(graphed, grid) for grid in grids[2:]]
+    assert not names
+    for out, grid in zip(outputs, grids, strict=True):
+        expected = call(eager, grid)
+        assert same_bits(out.embeds, expected.embeds)
+        assert same_bits(out.last_hidden_state, expected.last_hidden_state)
+
+
+def test_nan_left_in_the_padding_does_not_leak(towers):
+    graphed, eager = towers
+    assert graphed(torch.full((128, TINY_WIDTH), torch.nan), [[2, 8, 8]]).embeds.isnan().all()
+    assert same_bits(call(graphed, [[1, 2, 6]]).embeds, call(eager, [[1, 2, 6]]).embeds)
+
+
+def test_frames_are_replayed_too(towers):
+    for shapes in ([(1, 8, 16, 3)], [(2, 16, 8, 3), (1, 8, 8, 3)]):
+        items = [
+            torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0)) for shape in shapes
+        ]
+        assert same_bits(*(tower.forward_frames(items, HALF).embeds for tower in towers))
+
+
+def test_a_graph_follows_weights_that_are_edited_or_replaced(towers):
+    call(towers[0], [[1, 2, 2]])
+    for edit in (lambda weight: weight.data.mul_(2), lambda weight: setattr(weight, "data", -weight.data)):
+        for tower in towers:
+            edit(tower.blocks[0].attn.qkv.weight)
+        assert same_bits(*(call(tower, [[1, 2, 4]]).embeds for tower in towers))
+
+
+def test_what_fits_no_bucket_runs_eagerly_and_graphs_are_bounded(towers, monkeypatch):
+    monkeypatch.setattr(replay, "MAX_GRAPHS", 1)
+    call(towers[0], [[1, 2, 2]])
+    for grid in ([[1, 20, 20]], [[9, 2, 2]], [[1, 12, 12]]):  # too many patches, segments, graphs
+        with launches(run=False) as names:
+            call(towers[0], grid)
+        assert names.count("embed_kernel") == 1
+
+
+@pytest.mark.parametrize("fault", ["raises", "replays nothing"])
+def test_a_failed_capture_is_logged_and_not_used(towers, fault, monkeypatch, caplog):
+    class Faulty(Recorder):
+        def capture(self, function):
+            if fault == "raises":
+                raise RuntimeError("operation not permitted when stream is capturing")
+            return lambda: None
+
+    monkeypatch.setattr(runtime, "recorder_for", lambda _: Faulty())
+    assert same_bits(*(call(tower, [[1, 2, 4]]).embeds for tower in towers))
+    assert "CUDA graph" in caplog.text
