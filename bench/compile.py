@@ -53,6 +53,7 @@ def table(codes: dict[str, machine.Code]) -> str:
             "CTAs per SM": code.ctas,
             "Loop instructions": sum(code.loop.values()) or "",
             "wgmma": "serialised" if code.serialised else code.loop.get("HGMMA", ""),
+            "Races": code.races,
             "Per exponential": f"{code.per_exponential:.2f}" if code.per_exponential else "",
         }
         for name, code in codes.items()
@@ -75,14 +76,14 @@ def main() -> None:
     if args.sass:
         args.sass.mkdir(parents=True, exist_ok=True)
         for name, code in codes.items():
-            (args.sass / f"{name.replace(' ', '_')}.sass").write_text(code.sass)
+            (args.sass / f"{name.replace(' ', '_')}.sass").write_text(code.listing)
     if args.json:
         derived = {
             name: {"per_exponential": code.per_exponential, "faults": code.faults} for name, code in codes.items()
         }
         print(
             json.dumps(
-                {name: dataclasses.asdict(code) | {"sass": None} | derived[name] for name, code in codes.items()}
+                {name: dataclasses.asdict(code) | {"listing": None} | derived[name] for name, code in codes.items()}
             )
         )
         return

@@ -2,11 +2,11 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 import fusedvit
+from bench import timing
 from fusedvit.loader import meta_parameters
 from fusedvit.vit.synthetic import TOWERS, randomize
 
@@ -32,14 +33,14 @@ def measure(
     With `host_only` the Triton backend prepares every launch and makes none, which leaves the time spent in Python.
     On a CPU that needs `TRITON_INTERPRET=1`.
     """
-    from transformers import Qwen3VLVisionModel
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     options: dict[str, Any] = {"backend": "triton", "graphs": False} if host_only else {}
     with meta_parameters():
         encoder = fusedvit.Encoder(TOWERS[tower], **options)
-        stock = Qwen3VLVisionModel(Qwen3VLVisionModel.config_class(**TOWERS[tower].to_dict()))
+        stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**TOWERS[tower].to_dict()))
     randomize(encoder.to(dtype).to_empty(device=device))
     stock.load_state_dict(encoder.state_dict(), assign=True)  # its rotary buffer stays meta, so stock code cannot run
     engines = {"standalone": encoder, "accelerated": fusedvit.accelerate(stock, **options)}
@@ -48,15 +49,13 @@ def measure(
     for workload, grids in workloads.items():
         grid = torch.tensor(grids)
         pixels = torch.randn(int(grid.prod(1).sum()), TOWERS[tower].patch_width, device=device, dtype=dtype)
-        times: dict[str, list[float]] = {name: [] for name in engines}
+        calls = {name: functools.partial(engine, pixels, grid_thw=grid) for name, engine in engines.items()}
         with torch.inference_mode():
             if pixels.is_cuda:
                 for engine in engines.values():
                     engine(pixels, grid_thw=grid)  # the first-use check needs real launches
             with _without_launches() if host_only else contextlib.nullcontext():
-                for turn in range(repeats + 2):
-                    for name in sorted(engines, reverse=bool(turn % 2)):
-                        times[name].append(_milliseconds(engines[name], pixels, grid))
+                times = timing.interleave(calls, repeats + 2)
             backend = encoder.backend
         standalone, accelerated = (series[2:] for series in times.values())
         rows.append(
@@ -83,14 +82,6 @@ def _without_launches() -> contextlib.AbstractContextManager:
     from fusedvit.kernels.launch import intercept
 
     return intercept(lambda *_: None)
-
-
-def _milliseconds(engine: Callable, pixels: torch.Tensor, grid: torch.Tensor) -> float:
-    start = time.perf_counter()
-    engine(pixels, grid_thw=grid)
-    if pixels.is_cuda:
-        torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1e3
 
 
 def main() -> None:

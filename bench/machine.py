@@ -1,6 +1,5 @@
 """Compile the product's launches for a GPU that need not be present, and read the machine code."""
 
-import collections
 import dataclasses
 import re
 import subprocess
@@ -11,6 +10,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench import sass
 from fusedvit.kernels.launch import intercept
 
 
@@ -30,7 +30,6 @@ ARCHS = {
     100: Limits(228 << 10, 64),
     120: Limits(100 << 10, 48),
 }
-MATRIX = re.compile(r"HGMMA|HMMA|UTC\w*MMA")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,8 @@ class Code:
     ctas: int  # that fit one SM
     loop: dict[str, int]
     serialised: bool
-    sass: str = dataclasses.field(repr=False)
+    races: int
+    listing: str = dataclasses.field(repr=False)
 
     @property
     def per_exponential(self) -> float | None:
@@ -54,7 +54,12 @@ class Code:
 
     @property
     def faults(self) -> list[str]:
-        found = {"spills": self.spilled > 0, "is serialised": self.serialised, "does not fit an SM": self.ctas < 1}
+        found = {
+            "spills": self.spilled > 0,
+            "is serialised": self.serialised,
+            "races": self.races > 0,
+            "does not fit an SM": self.ctas < 1,
+        }
         return [fault for fault, present in found.items() if present]
 
 
@@ -108,32 +113,11 @@ def read(compiled: Any) -> Code:
         limits.warps // metadata.num_warps,
         512 // (getattr(metadata, "tmem_size", 0) or 1),
     )
-    loop = hot_loop(text)
+    program = sass.parse(text)
+    loop = sass.hot_loop(program)
     # When ptxas serialises wgmma, it drains the pipeline after every one, not after a batch of them.
     serialised = loop["HGMMA"] > 1 and loop["WARPGROUP.DRAIN"] >= loop["HGMMA"]
     names = compiled.src.fn.arg_names
     constants = {names[path[0]]: value for path, value in compiled.src.constants.items() if len(path) == 1}
     shape = (metadata.num_warps, registers, stack, metadata.shared, ctas)
-    return Code(metadata.name, constants, *shape, dict(loop.most_common()), serialised, text)
-
-
-def hot_loop(sass: str) -> collections.Counter[str]:
-    """The first innermost loop with matrix instructions. In attention the redo's loop comes later."""
-    program = [
-        (int(address, 16), opcode, operands)
-        for address, opcode, operands in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ +)?([\w.]+)([^;]*);", sass)
-    ]
-    for address, opcode, operands in program:
-        target = re.search(r"0x([0-9a-f]+)\s*$", operands) if opcode.startswith("BRA") else None
-        if target and (start := int(target[1], 16)) < address:
-            body = [_family(*instruction) for at, *instruction in program if start <= at <= address]
-            if any(map(MATRIX.match, body)) and "EXIT" not in body:
-                return collections.Counter(body)
-    return collections.Counter()
-
-
-def _family(opcode: str, operands: str) -> str:
-    if opcode.startswith("WARPGROUP.DEPBAR") and operands.strip().endswith("0x0"):
-        return "WARPGROUP.DRAIN"  # our name for a wait that leaves no wgmma in flight
-    parts = opcode.split(".")
-    return ".".join(parts[: 2 if parts[0] in ("MUFU", "WARPGROUP") else 1])
+    return Code(metadata.name, constants, *shape, dict(loop.most_common()), serialised, sass.races(program), text)

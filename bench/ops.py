@@ -1,16 +1,20 @@
 """The product's own launches, taken apart: whole passes to compile, and single ops to time."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from fusedvit.kernels import libraries, tiles, varlen
-from fusedvit.kernels.inputs import Normalization, Pixels
+from fusedvit.kernels.heads import Split
+from fusedvit.kernels.inputs import Normalization, NormLinear, Pixels
 from fusedvit.vit import fused
 from fusedvit.vit.config import VisionConfig
-from fusedvit.vit.model import VisionGraph
-from fusedvit.vit.synthetic import sample
+from fusedvit.vit.model import Ops, VisionGraph
+from fusedvit.vit.plan import Batch
+from fusedvit.vit.synthetic import randomize, sample
 
 HALF = Normalization((127.5,) * 3, (127.5,) * 3)
 PATCHES, BYTE_PATCHES, FRAMES = Pixels.form(), Pixels.form(HALF), Pixels.form(HALF, frames=True)
@@ -37,3 +41,54 @@ def passes(config: VisionConfig, dtype: torch.dtype, table: tiles.Tiles) -> dict
         " (uint8 patches)": functools.partial(forward, BYTE_PATCHES, 32),
         " (varlen)": attention,
     }
+
+
+def one_block(config: VisionConfig, device: torch.device, dtype: torch.dtype) -> VisionGraph:
+    """A random tower that has each op once."""
+    with device:
+        graph = VisionGraph(dataclasses.replace(config, depth=1, deepstack_visual_indexes=()))
+    randomize(graph)
+    return graph.to(dtype).requires_grad_(False)
+
+
+def steps(graph: VisionGraph, ops: Ops) -> dict[str, Callable[[], object]]:
+    """Each op of the first block as a call of its own, on the inputs that a pass gives it, under its tile's name."""
+    block: Any = graph.blocks[0]
+    qkv, mlp = NormLinear(block.norm1, block.attn.qkv), NormLinear(block.norm2, block.mlp.linear_fc1)
+    calls: dict[str, Callable[[], object]] = {}
+
+    def step(name: str, op: Callable, *arguments: object) -> Any:
+        calls[name] = functools.partial(op, *arguments)
+        return calls[name]()
+
+    x = step("embed", ops.embed, graph.patch_embed.proj, graph.pos_embed, qkv)
+    branch = step(Split.of(graph.config.head_size).tile_name, ops.attend, step("qkv", ops.project, x, qkv))
+    x = step("projection", ops.add, x, branch, block.attn.proj, mlp)
+    x = step("mlp_out", ops.add, x, step("mlp_in", ops.expand, x, mlp, block.mlp.activation), block.mlp.linear_fc2, qkv)
+    step("merger", graph.merger, x, ops, 0)
+    return calls
+
+
+def fused_steps(graph: VisionGraph, batch: Batch, table: tiles.Tiles) -> dict[str, Callable[[], object]]:
+    calls = steps(graph, fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), table))
+    if batch.pixels.normalization:
+        calls["embed_bytes"] = calls.pop("embed")
+    return calls
+
+
+def flops(config: VisionConfig, lengths: Sequence[int]) -> dict[str, float]:
+    """Useful arithmetic of each step, and of the whole "encoder", for segments of these lengths."""
+    hidden, tokens, joined = config.hidden_size, sum(lengths), config.hidden_size * config.window
+    block = {
+        "qkv": 6.0 * tokens * hidden**2,
+        Split.of(config.head_size).tile_name: 4.0 * hidden * sum(length**2 for length in lengths),
+        "projection": 2.0 * tokens * hidden**2,
+        "mlp_in": 2.0 * tokens * hidden * config.intermediate_size,
+        "mlp_out": 2.0 * tokens * hidden * config.intermediate_size,
+    }
+    embed, merger = (
+        2.0 * tokens * hidden * config.patch_width,
+        2.0 * tokens * hidden * (joined + config.out_hidden_size),
+    )
+    whole = embed + config.depth * sum(block.values()) + (1 + len(config.deepstack_visual_indexes)) * merger
+    return block | {"embed": embed, "merger": merger, "encoder": whole}

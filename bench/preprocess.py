@@ -8,7 +8,6 @@ import json
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -19,6 +18,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from bench import timing
 from fusedvit.kernels import twins
 from fusedvit.media import Preprocessing, prepare_image
 from fusedvit.vit import plan
@@ -35,9 +35,9 @@ def measure(repeats: int = 9, sizes: dict[str, tuple[int, int]] = SIZES) -> list
     """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        processor = _stock_processor(folder)
+        processor = stock_processor(folder)
         return [
-            {"workload": workload} | _compare(_photograph(folder / "photo.jpg", *size), processor, repeats)
+            {"workload": workload} | _compare(photograph(folder / "photo.jpg", *size), processor, repeats)
             for workload, size in sizes.items()
         ]
 
@@ -64,8 +64,8 @@ def _compare(path: Path, processor: Any, repeats: int) -> dict[str, Any]:
         return processor(images=image, return_tensors="pt")["pixel_values"]
 
     engines: list[Callable[[], Any]] = [ours, lambda: stock(str(path)), lambda: stock(Image.open(path))]
-    rounds = [[_milliseconds(engine) for engine in engines] for _ in range(1 + repeats)][1:]
-    ours_ms, *stock_ms = map(statistics.median, zip(*rounds, strict=True))
+    timed = timing.interleave(dict(enumerate(engines)), 1 + repeats)
+    ours_ms, *stock_ms = (statistics.median(times[1:]) for times in timed.values())
     (pixels, segments), expected = ours(), stock(Image.open(path))
     return {
         "file_bytes": path.stat().st_size,
@@ -78,13 +78,7 @@ def _compare(path: Path, processor: Any, repeats: int) -> dict[str, Any]:
     }
 
 
-def _milliseconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    _held = function()  # so that freeing the result is not timed
-    return (time.perf_counter() - start) * 1e3
-
-
-def _stock_processor(folder: Path) -> Any:
+def stock_processor(folder: Path) -> Any:
     import transformers
 
     for name, values in Preprocessing().to_files().items():
@@ -93,7 +87,7 @@ def _stock_processor(folder: Path) -> Any:
     return transformers.AutoImageProcessor.from_pretrained(folder, **fast)
 
 
-def _photograph(path: Path, width: int, height: int) -> Path:
+def photograph(path: Path, width: int, height: int) -> Path:
     """Smooth colour under sensor grain, at about 2.3 bits a pixel like a phone's JPEG. Decoding time follows that."""
     random = np.random.default_rng(0)
     coarse = Image.fromarray(random.integers(0, 256, (height // 24, width // 24, 3), dtype=np.uint8))

@@ -14,6 +14,7 @@ the input's dtype, and the row sum is taken from the rounded ones.
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -95,8 +96,8 @@ def _accumulate(sums: tl.tuple, weights: tl.tensor, v: tl.tuple, TAIL: tl.conste
 @triton.jit
 def _sweep(
     opening: tl.tuple, streamed: tl.tuple, head: tl.tensor, top: tl.tensor, start: tl.tensor, end: tl.tensor,
-    SCALE: tl.constexpr, FIXED: tl.constexpr, K_CARRIES: tl.constexpr, V_CARRIES: tl.constexpr, HOLD_QUERIES: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
+    SCALE: tl.constexpr, FIXED: tl.constexpr, K_CARRIES: tl.constexpr, V_CARRIES: tl.constexpr,
+    HOLD_QUERIES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> tuple:  # fmt: skip
     """The weighted sums of v's main part and tail, and the sum of the weights, for the queries from `top`.
 
@@ -204,6 +205,17 @@ def attention_kernel(
 def softmax_scale(head_size: int) -> float:
     """What takes `q . k` to the exponent of 2."""
     return math.log2(math.e) / math.sqrt(head_size)
+
+
+def pack_heads(q: Tensor, k: Tensor, v: Tensor) -> Heads:
+    """`[tokens, heads, head size]` tensors as the QKV kernel would leave them. For checks and benchmarks."""
+    tokens, heads, size = q.shape
+    given = Heads.of(torch.cat([(q.float() * softmax_scale(size)).to(q.dtype), k, v], dim=1))
+    packed = Heads.empty(3 * heads, tokens, size, like=q)
+    for part, values in zip(packed, given, strict=True):
+        if part is not None and values is not None:
+            part.fill_(1)[:, :tokens, : values.shape[2]] = values
+    return packed
 
 
 def _operand(part: Tensor | None, rows: int, *, tma: bool) -> TensorDescriptor | tuple | None:

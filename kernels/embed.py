@@ -1,6 +1,7 @@
-"""The patch embedding as a GEMM that starts the residual stream, with the position table resampled into its accumulator.
+"""The patch embedding as a GEMM that starts the residual stream. Its accumulator starts as the resampled positions.
 
-uint8 pixels are gathered, normalised in fp32 and rounded as they are loaded, so normalised patches never exist.
+uint8 pixels are gathered, normalised in fp32 and rounded as they are loaded, so normalised patches never exist. They
+reach wgmma in registers, so on Hopper their tile has one stage: pipelined, Triton 3.6 to 3.8 overwrite them too early.
 """
 
 import triton

@@ -46,8 +46,9 @@ def intercept(launcher: Launcher) -> Iterator[None]:
         _launcher.reset(token)
 
 
-def dense(x: Tensor) -> Tensor:
+def dense(x: Tensor | None) -> Tensor:
     """Contiguous and 16-byte aligned, copied only if it is not. Triton would compile anew for another alignment."""
+    assert x is not None  # a layer without a bias does not pass the survey
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 

@@ -43,7 +43,8 @@ def _store_part(
 
 @triton.jit
 def qkv_kernel(
-    x: Value, handoff: Value, order: tl.tensor, turns: tl.tensor, places: tl.tensor, main: tl.tuple, tail: Value, live: tl.tensor,
+    x: Value, handoff: Value, order: tl.tensor, turns: tl.tensor, places: tl.tensor,
+    main: tl.tuple, tail: Value, live: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr, HEADS: tl.constexpr,
     MAIN: tl.constexpr, MAIN_BLOCK: tl.constexpr, TAIL: tl.constexpr, TAIL_BLOCK: tl.constexpr, PADDED: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
@@ -85,10 +86,10 @@ def columns(geometry: Geometry, tile_width: int, q_scale: float, device: torch.d
     with torch.device("cpu"):
         rows = torch.arange(3 * heads * size).view(3, heads, size)
         rows[:2] = rows[:2].unflatten(2, (2, -1)).transpose(2, 3).flatten(2).clone()
-        turns = torch.zeros(3, 3, heads, size)  # angle per row, angle per column, scale
+        turns = torch.zeros(3, 3, heads, size, dtype=torch.float32)  # angle per row, angle per column, scale
         speeds = frequencies(size, geometry.rope_theta).repeat_interleave(2)
         turns[0, :2, :, : size // 2] = turns[1, :2, :, size // 2 :] = speeds
-        turns[2] = torch.tensor([q_scale, 1.0, 1.0])[:, None, None]
+        turns[2] = turns.new_tensor([q_scale, 1.0, 1.0])[:, None, None]
 
     def arrange(values: Tensor) -> Tensor:
         parts = []

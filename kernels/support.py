@@ -77,8 +77,8 @@ def is_capturing(device: torch.device) -> bool:
 
 
 def needs_check(device: torch.device) -> bool:
-    """Compiled code is checked before it is trusted. Checking waits for the device, which a capture forbids."""
-    return device.type == "cuda" and not is_capturing(device)
+    """Compiled code is checked before it is trusted."""
+    return device.type == "cuda"
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -88,10 +88,18 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def compare(actual: Tensor, twin: Tensor) -> None:
-    """Raise unless a kernel's result is its twin's. A twin that is not finite, as with unloaded weights, says nothing."""
+    """Raise unless a kernel's result is its twin's. A twin that is not finite (unloaded weights) says nothing."""
     error = relative_error(actual, twin)
     if not error <= TOLERANCE[actual.dtype] and twin.float().norm().isfinite():
         raise BackendError(f"the kernels differ from PyTorch by {error:.2g}")
+
+
+def overflowing_attention(tokens: int, heads: int, size: int, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Random q, k and v. The first query scores the last key far above the rest, so the kernel must redo its tile."""
+    generator = torch.Generator(like.device).manual_seed(0)
+    q, k, v = torch.randn(3, tokens, heads, size, generator=generator, device=like.device, dtype=like.dtype)
+    q[0] = k[-1] * (2000 * size**-0.5)
+    return q, k, v
 
 
 class Verdicts:
@@ -101,13 +109,16 @@ class Verdicts:
         self._lock = threading.Lock()
         self._failures: dict[Hashable, str | None] = {}
 
-    def failure(self, path: Hashable, check: Callable[[], None], backend: str) -> str | None:
-        """Why the path may not be used, or None. Under backend="triton" a failure raises."""
-        if path not in self._failures:
+    def failure(self, device: torch.device, path: Hashable, check: Callable[[], None], backend: str) -> str | None:
+        """Why the path may not be used on the device, or None. Under backend="triton" a failure raises."""
+        if not needs_check(device):
+            return None
+        key = device, path
+        if key not in self._failures and not is_capturing(device):  # a check waits for the device; a capture cannot
             with self._lock:
-                if path not in self._failures:
-                    self._failures[path] = self._attempt(check, backend)
-        failure = self._failures[path]
+                if key not in self._failures:
+                    self._failures[key] = self._attempt(check, backend)
+        failure = self._failures.get(key, "a CUDA graph is being captured before the first use; warm up first")
         if failure and backend == "triton":
             raise BackendError(f'backend="triton" cannot run: {failure}')
         return failure

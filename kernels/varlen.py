@@ -16,8 +16,8 @@ def varlen_attention(
 ) -> Tensor:
     """Non-causal attention within each segment of `[tokens, heads, head_dim]` tensors, scaled by `head_dim ** -0.5`.
 
-    `cu_seqlens` rises from 0 to `tokens`; empty segments are legal. Its values are checked if it is on the CPU. On a GPU
-    they are trusted, so that the call never waits for the device. PyTorch serves calls that need gradients.
+    `cu_seqlens` rises from 0 to `tokens`; empty segments are legal. Its values are checked if it is on the CPU. On a
+    GPU they are trusted, so that the call never waits for the device. PyTorch serves calls that need gradients.
     """
     support.check_choice("backend", backend, support.BACKENDS)
     _check(q, k, v, cu_seqlens, max_seqlen)
@@ -28,8 +28,8 @@ def varlen_attention(
     needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
     with support.on_device(device):
         obstacle = support.obstacle(backend, device, dtype, size)
-        if not (obstacle or needs_gradients) and support.needs_check(device):
-            obstacle = _verdicts.failure((device, dtype, q.shape[1:]), lambda: _self_check(q), backend)
+        if not (obstacle or needs_gradients):
+            obstacle = _verdicts.failure(device, (dtype, q.shape[1:]), lambda: _self_check(q), backend)
         if obstacle or needs_gradients:
             return libraries.library("auto", device, dtype, size)(q, k, v, bounds)
         return attend(q, k, v, bounds, tiles.for_device(device, dtype))
@@ -57,10 +57,8 @@ def attend(
 
 
 def _self_check(like: Tensor) -> None:
-    generator = torch.Generator(like.device).manual_seed(0)
-    q, k, v = torch.randn(3, 600, *like.shape[1:], generator=generator, device=like.device, dtype=like.dtype)
-    q[:8] *= 300  # these rows overflow, so that the redo is checked too
-    bounds = libraries.Bounds(torch.tensor([0, 540, 600], device="cpu"), 540, like.device)
+    q, k, v = support.overflowing_attention(600, like.shape[1], like.shape[2], like)
+    bounds = libraries.Bounds(torch.tensor([0, 600], device="cpu"), 600, like.device)
     support.compare(attend(q, k, v, bounds, tiles.for_device(like.device, like.dtype)), libraries.sdpa(q, k, v, bounds))
 
 

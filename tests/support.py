@@ -1,11 +1,13 @@
 """Towers, inputs and measures that many tests share."""
 
 import contextlib
+import copy
 import dataclasses
 import math
 
 import torch
 
+from bench.peers import stock_features, stock_tower
 from fusedvit.vit.synthetic import TOWERS, randomize
 from fusedvit.vit.tower import Tower
 
@@ -29,21 +31,13 @@ def make_tower(config=TOY, dtype=torch.float32, seed=0, **options):
 
 
 def stock_twin(tower, dtype=None):
-    """transformers' tower with the same weights. Only parameters are cast, so rotary frequencies stay in fp32."""
-    from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
-    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel
-
-    stock = Qwen3VLVisionModel(Qwen3VLVisionConfig(**tower.config.to_dict(), attn_implementation="sdpa"))
-    weights = {name: weight.to(dtype or weight.dtype, copy=True) for name, weight in tower.state_dict().items()}
-    stock.load_state_dict(weights, assign=True)
-    return stock.to(tower.device).eval().requires_grad_(False)
+    """transformers' tower with a copy of the same weights."""
+    return copy.deepcopy(stock_tower(tower, dtype))
 
 
 def stock_embeds(stock, pixels, grid):
-    """A stock tower's output in the concatenated layout, on transformers 4.57 or 5."""
-    out = stock(pixels, grid_thw=torch.as_tensor(grid, device=pixels.device))
-    merged, deepstack = out if isinstance(out, tuple) else (out.pooler_output, out.get("deepstack_features") or [])
-    return torch.cat([merged, *deepstack], dim=1)
+    """A stock tower's output in the concatenated layout."""
+    return torch.cat(stock_features(stock, pixels, torch.as_tensor(grid, device=pixels.device)), dim=1)
 
 
 def random_pixels(grid, seed=0, width=1536):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fusedvit.kernels import libraries, schedule, support
+from fusedvit.kernels.attention import pack_heads
 from fusedvit.kernels.fused import Buffers, FusedOps, attention_tile
 from fusedvit.kernels.inputs import Pixels, Segments
 from fusedvit.kernels.tiles import Tiles
@@ -53,17 +54,24 @@ def eager_ops(
 
 
 def self_check(graph: VisionGraph, form: Pixels, tiles: Tiles, attention: str) -> None:
-    """Run two blocks and the merger against their twins, on pixels of this form, with both heights of tile."""
+    """Run every kernel that pixels of this form can launch, on the tower's own weights, against its twin."""
     config = graph.config
-    batch = sample(config, form, CHECK_SIZES, graph.pos_embed.weight.device)
-    first = next(chunks(batch, 1, config))[1]
-    hidden, merged = [], []
-    for part in (batch, first):
-        x, features = graph.run(eager_ops(graph, part, outputs(graph, part.tokens), tiles, attention), depth=2)
-        hidden.append(x.x)
-        merged.append(features[0])
-    twin, features = graph.run(TorchOps(*batch, config.geometry, libraries.sdpa), depth=2)
-    support.compare(hidden[0], twin)
-    support.compare(merged[0], features[0])
-    support.compare(hidden[1], twin[: first.tokens])
-    support.compare(merged[1], features[0][: len(merged[1])])
+    both = sample(config, form, CHECK_SIZES, graph.pos_embed.weight.device)
+    for batch in (both, next(chunks(both, 1, config))[1]):
+        ops = eager_ops(graph, batch, outputs(graph, batch.tokens), tiles, attention)
+        twin = TorchOps(*batch, config.geometry, libraries.sdpa)
+        (x, features), (expected, expected_features) = graph.run(ops, depth=2), graph.run(twin, depth=2)
+        support.compare(x.x, expected)
+        support.compare(features[0], expected_features[0])
+        for merger in list(graph.deepstack_merger_list)[:1]:
+            support.compare(merger(x, ops, 1), merger(expected, twin, 1))
+    if attention == "triton":
+        _check_redo(ops, batch, config, x.x)
+
+
+def _check_redo(ops: FusedOps, batch: Batch, config: VisionConfig, like: Tensor) -> None:
+    """Weights rarely make attention redo a tile, so it is given queries that do."""
+    size = config.head_size
+    qkv = support.overflowing_attention(batch.tokens, config.num_heads, size, like)
+    expected = libraries.sdpa(*qkv, libraries.Bounds.of(batch.segments.bounds, like.device))
+    support.compare(ops.attend(pack_heads(*qkv)), expected.flatten(1))

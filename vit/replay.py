@@ -37,7 +37,8 @@ class CudaGraphs:
 
     def capture(self, launches: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with _capture_lock, torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        with _capture_lock, torch.cuda.stream(self._stream), capturing:  # a failed capture would not restore the stream
             launches()
         return graph.replay
 
@@ -66,7 +67,7 @@ class Replayer:
         self._recorder, self._tiles, self._lock = recorder, tiles, threading.Lock()
         self._replays: dict[tuple, Callable[[], None] | None] = {}
         largest = self.capacities[-1]
-        with torch.inference_mode(False):  # later calls write to these, in either mode
+        with torch.inference_mode(False), recorder.turn():  # later calls write to these, in either mode
             self._plan = like.new_empty(sum(largest.sections), dtype=torch.int32)
             self._pixels = like.new_empty(largest.tokens * config.patch_width)
             self._hidden, self._embeds = fused.outputs(graph, largest.tokens)

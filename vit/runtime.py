@@ -121,9 +121,8 @@ class Runtime:
             return state.obstacle, ()
         if torch.is_grad_enabled() and (state.trainable or pixels.data.requires_grad):
             return "gradients are needed", ()
-        if support.needs_check(like.device):
-            path = (like.device, like.dtype, pixels.are_frames, pixels.normalization is None)
-            obstacle = self._verdicts.failure(path, lambda: self._self_check(graph, pixels), backend)
+        path = (like.dtype, pixels.are_frames, pixels.normalization is None)
+        obstacle = self._verdicts.failure(like.device, path, lambda: self._self_check(graph, pixels), backend)
         return obstacle, (like.device, like.dtype, state.fingerprint)
 
     @torch.no_grad()
@@ -171,5 +170,6 @@ class Runtime:
         with self._lock:
             if self._replayer is None or self._replayer[0] != fingerprint:
                 self._replayer, recorder = None, recorder_for(device)
-                self._replayer = fingerprint, recorder and Replayer(graph, table, self.options.token_budget, recorder)
+                replayer = Replayer(graph, table, self.options.token_budget, recorder) if recorder else None
+                self._replayer = fingerprint, replayer
             return self._replayer[1]

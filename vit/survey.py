@@ -1,6 +1,6 @@
 """One quick walk over a module tree, to learn whether the kernels may read its weights directly."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -24,7 +24,8 @@ def survey(root: nn.Module, containers: frozenset[type]) -> Survey:
         return Survey("a global forward hook is registered", False, ())
     # This runs on every call, so it reads the dictionaries: `modules()` and `parameters()` are several times slower.
     modules = list(root._modules.values())
-    weights, fingerprint = [], []
+    weights: list[Any] = []
+    fingerprint = []
     for module in modules:
         kind = type(module)
         if module is None or (kind not in LEAVES and kind not in containers):

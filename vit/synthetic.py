@@ -35,7 +35,7 @@ def randomize(module: nn.Module, seed: int = 0) -> None:
 
 
 def sample(config: VisionConfig, form: Pixels, sizes: list[tuple[int, int]], device: torch.device) -> Batch:
-    """Random pixels in the same form as `form`, for items of these sizes in output rows. Leaves the global seed alone."""
+    """Random pixels in the same form as `form`, for items of these sizes in output rows."""
     height, width = np.array(sizes).T * config.spatial_merge_size
     segments = Segments(height, width, np.full(len(sizes), config.temporal_patch_size))
     shape = (int(segments.lengths.sum()), config.patch_width)

@@ -6,7 +6,7 @@ import torch
 
 import fusedvit
 from fusedvit.kernels import attention, libraries, schedule, tiles, varlen
-from fusedvit.kernels.heads import Heads, Split
+from fusedvit.kernels.heads import Split
 from tests.support import DEVICE, DTYPES, launches, same_bits, worst_row
 
 BF16 = torch.bfloat16
@@ -43,12 +43,9 @@ def public(q, k, v, lengths, table=None):
 
 def packed(q, k, v, lengths):
     """The same through the encoder's layout: q scaled beforehand, and tails that carry."""
-    tokens, heads, size = q.shape
-    q = (q.float() * attention.softmax_scale(size)).to(q.dtype)
-    parts, given = Heads.empty(3 * heads, tokens, size, like=q), Heads.of(torch.cat([q, k, v], dim=1))
-    parts.main[:, :tokens] = given.main
-    if parts.tail is not None:
-        parts.tail[:, :tokens] = torch.nn.functional.pad(given.tail, (0, 8), value=1.0)
+    tokens, _, size = q.shape
+    parts = attention.pack_heads(q, k, v)
+    q = (q.float() * attention.softmax_scale(size)).to(q.dtype)  # the rounding is the QKV kernel's, not attention's
     tile = tiles.for_device(DEVICE, q.dtype)[Split.of(size).tile_name]
     work = schedule.work_list(bounds_of(lengths).to(DEVICE), tokens, tile.rows)
     redone = torch.zeros((), dtype=torch.int32, device=DEVICE)

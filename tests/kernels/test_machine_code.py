@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from bench import sass
 from fusedvit import BackendError
 from fusedvit.kernels import tiles
 
@@ -66,7 +67,8 @@ with meta:
 
 def kernels(sizes, depth=None):
     batch = synthetic.sample(config, ops.PATCHES, sizes, meta)
-    run = lambda: graph.run(fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), tiles.for_arch(90)), depth)
+    out = fused.outputs(graph, batch.tokens)
+    run = lambda: graph.run(fused.eager_ops(graph, batch, out, tiles.for_arch(90)), depth)
     return set(machine.compile_launches(run, 90))
 
 warm = kernels(fused.CHECK_SIZES, 2) | kernels(fused.CHECK_SIZES[:1], 2)
@@ -75,6 +77,18 @@ for sizes in [[(1, 1)], [(2, 2)], *(chance.integers(1, 25, (chance.integers(1, 5
     assert kernels(sizes) <= warm, sizes
 """
     subprocess.run(["env", "TRITON_INTERPRET=0", sys.executable, "-c", script], cwd=CHECKOUT, check=True)
+
+
+@pytest.mark.parametrize(("left", "races"), [("0x0", 0), ("0x1", 1)])
+def test_overwriting_the_operand_of_a_wgmma_in_flight_is_noticed(left, races):
+    listing = f"""
+        /*0000*/ IADD3 R90, R1, R2, RZ ;
+        /*0010*/ HGMMA.64x16x16.F32.BF16 R24, R88, gdesc[UR4], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, {left} ;
+        /*0030*/ @P0 BRA 0x0 ;
+        /*0040*/ EXIT ;
+    """
+    assert sass.races(sass.parse(listing)) == races
 
 
 def test_a_users_table_overrides_only_what_it_names(tmp_path, monkeypatch):

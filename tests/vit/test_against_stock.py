@@ -73,7 +73,7 @@ def test_rope_theta_is_honoured(backend):
         assert_matches_stock(tower, pixels, grid)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", *(pytest.param(name, marks=pytest.mark.gpu) for name in ["flash2"])])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("flash2", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("backend", ["triton", "torch"])
 def test_attention_from_a_library(backend, attention):
     dtype, grid = torch.float32 if attention == "sdpa" else torch.bfloat16, [[2, 4, 2], [1, 2, 6]]
@@ -118,9 +118,9 @@ def on_photograph(tower, side):
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow), torch.bfloat16])
 def test_a_trained_block_on_its_real_outliers(dtype):
-    """ViT-base's ninth block. The position table holds that block's input, which spares the interpreter eight blocks."""
+    """ViT-base's ninth block. The position table holds its input, which spares the interpreter eight blocks."""
     whole, seen = trained.tower(trained.MODELS[0]).to(DEVICE), []
     whole.blocks[8].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     whole(*on_photograph(whole, 14))

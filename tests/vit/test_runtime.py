@@ -251,11 +251,18 @@ def checked(monkeypatch):
 
     monkeypatch.setattr(support, "obstacle", lambda *_: None)
     monkeypatch.setattr(support, "needs_check", lambda _: True)
-    monkeypatch.setattr(fused, "CHECK_SIZES", [(2, 3), (3, 4)])
+    monkeypatch.setattr(fused, "CHECK_SIZES", [(3, 6), (1, 1)])
 
 
 def wrong_scale(monkeypatch):
-    monkeypatch.setattr(attention, "softmax_scale", lambda _: 1.0)
+    monkeypatch.setattr(attention, "softmax_scale", lambda _: 3.0)
+    return "differ from PyTorch"
+
+
+def no_redo(monkeypatch):
+    if DEVICE.type == "cuda":
+        pytest.skip("changes a constant of compiled code")
+    monkeypatch.setattr(attention, "_out_of_range", lambda *_: False)
     return "differ from PyTorch"
 
 
@@ -277,7 +284,7 @@ def test_sound_kernels_are_checked_once():
 
 
 @pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("fault", [wrong_scale, no_compiler])
+@pytest.mark.parametrize("fault", [wrong_scale, no_redo, no_compiler])
 def test_faulty_kernels_give_way_to_pytorch_or_raise(fault, monkeypatch, caplog):
     reason, tower = fault(monkeypatch), make_tower(TINY, torch.bfloat16)
     for _ in range(2):
@@ -285,6 +292,27 @@ def test_faulty_kernels_give_way_to_pytorch_or_raise(fault, monkeypatch, caplog)
     assert [reason in record.message for record in caplog.records if record.name == "fusedvit"] == [True]
     with pytest.raises(BackendError, match=reason):
         make_tower(TINY, torch.bfloat16, backend="triton")(PIXELS, GRID)
+
+
+@pytest.mark.usefixtures("checked")
+def test_a_callers_capture_never_records_kernels_that_failed_or_were_not_checked(monkeypatch):
+    sound, unchecked, faulty = (make_tower(TINY, torch.bfloat16) for _ in range(3))
+    assert sound.backend == "triton"
+    wrong_scale(monkeypatch)
+    assert faulty.backend == "torch"
+    monkeypatch.setattr(support, "is_capturing", lambda _: True)
+    assert [tower.backend for tower in (sound, unchecked, faulty)] == ["triton", "torch", "torch"]
+
+
+def test_torchs_default_dtype_does_not_reach_the_angles():
+    config, grid = dataclasses.replace(TINY, rope_theta=9999.0), [[1, 2, 60]]  # angles that nothing has cached
+    tower, pixels = make_tower(config, backend="triton"), tiny_pixels(grid)
+    expected = make_tower(config)(pixels, grid).embeds
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert worst_row(tower(pixels, grid).embeds, expected) < 5e-5
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_check_reports_the_path_and_notices_a_wrong_one(monkeypatch):

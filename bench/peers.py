@@ -1,0 +1,239 @@
+"""The engines that fusedvit is timed against, each on the same weights and with its best settings."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from bench import timing
+from fusedvit.errors import BackendError
+from fusedvit.kernels import libraries, twins
+from fusedvit.kernels.inputs import Activation, NormLinear
+from fusedvit.loader import meta_parameters
+from fusedvit.vit import plan
+from fusedvit.vit.model import VisionGraph
+from fusedvit.vit.tower import Tower
+
+
+class Run(NamedTuple):
+    """An engine, ready for one input. Both calls return the features, merged output first."""
+
+    call: Callable[[], Any]
+    uncaptured: Callable[[], Any]  # a CUDA graph's memory is hidden in its pool
+    note: str = ""
+
+
+Engine = Callable[[Tensor, Tensor], Run]
+
+
+def _plain(function: Callable[[Tensor, Tensor], Any], note: str = "") -> Engine:
+    return lambda *inputs: Run(functools.partial(function, *inputs), functools.partial(function, *inputs), note)
+
+
+def fusedvit(tower: Tower) -> Engine:
+    with meta_parameters():
+        eager = Tower(tower.config, backend=tower.runtime.options.backend, graphs=False)
+    eager.load_state_dict(tower.state_dict(), assign=True)
+
+    def prepare(pixels: Tensor, grid: Tensor) -> Run:
+        return Run(lambda: [tower(pixels, grid).embeds], lambda: [eager(pixels, grid).embeds])
+
+    return prepare
+
+
+def stock_tower(tower: Tower, dtype: torch.dtype | None = None) -> Any:
+    """transformers' tower on these weights, shared where the dtype allows. Its rotary frequencies stay in fp32."""
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionConfig, Qwen3VLVisionModel
+
+    config = Qwen3VLVisionConfig(**tower.config.to_dict(), attn_implementation="sdpa")
+    with meta_parameters():
+        stock = Qwen3VLVisionModel(config)
+    stock.load_state_dict(
+        {name: weight.to(dtype or weight.dtype) for name, weight in tower.state_dict().items()}, assign=True
+    )
+    if hasattr(stock, "rotary_emb"):
+        stock.rotary_emb = type(stock.rotary_emb)(config)
+    else:  # transformers 4.57
+        stock.rotary_pos_emb = type(stock.rotary_pos_emb)(tower.config.head_size // 2)
+    return stock.to(tower.device).eval().requires_grad_(False)
+
+
+def stock_features(stock: Any, pixels: Tensor, grid: Tensor) -> list[Tensor]:
+    out = stock(pixels, grid_thw=grid)
+    merged, deepstack = out if isinstance(out, tuple) else (out.pooler_output, out.get("deepstack_features") or [])
+    return [merged, *deepstack]
+
+
+def transformers_sdpa(tower: Tower) -> Engine:
+    return _plain(functools.partial(stock_features, stock_tower(tower)))
+
+
+def transformers_flash(tower: Tower) -> Engine:
+    """Stock's own FlashAttention 2 branch. Without the `flash_attn` package, it calls torch's copy."""
+    from transformers import AttentionInterface
+
+    attend = libraries.library("flash2", tower.device, tower.dtype, tower.config.head_size)
+    packaged = importlib.util.find_spec("flash_attn") is not None
+
+    def attention(_: nn.Module, *qkv: Tensor, cu_seq_lens_q: Tensor, max_length_q: Any, **__: Any) -> tuple:
+        q, k, v = (x[0].transpose(0, 1) for x in qkv)
+        return attend(q, k, v, libraries.Bounds(cu_seq_lens_q, int(max_length_q), q.device))[None], None
+
+    if not packaged:
+        AttentionInterface.register("flash_attention_2", attention)
+    stock = stock_tower(tower)
+    stock.config._attn_implementation_internal = "flash_attention_2"
+    return _plain(functools.partial(stock_features, stock), "flash_attn" if packaged else "torch's FlashAttention 2")
+
+
+def attention_library(name: str, like: Tensor, head_size: int) -> libraries.Attend:
+    """As `libraries.library`, with two more that only serve as peers: cuDNN, and the `fa3-fwd` build."""
+    if name == "cudnn":
+        if not like.is_cuda:
+            raise BackendError("cuDNN needs a CUDA GPU")
+        return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(libraries.sdpa)
+    if name == "flash3" and like.is_cuda and not importlib.util.find_spec("flash_attn_interface"):
+        return libraries.flash(importlib.import_module("fa3_fwd_interface").flash_attn_varlen_func)
+    return libraries.library(name, like.device, like.dtype, head_size)
+
+
+def _add_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    x = x + update
+    return x, F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+@functools.cache
+def _compiled(function: Callable) -> Callable:
+    """For any number of rows. The widths stay constants."""
+    torch._dynamo.config.recompile_limit = 64
+    compiled = torch.compile(function)
+
+    def call(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                torch._dynamo.mark_static(argument, list(range(argument.dim() > 1, argument.dim())))
+                if argument.dim() > 1:
+                    torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
+
+
+class TunedOps(twins.TorchOps):
+    """The best that libraries give. The stream is (x, its next LayerNorm).
+
+    GEMMs are cuBLAS, with bias and GELU in its epilogue. `torch.compile` fuses all that lies between them: the residual
+    with LayerNorm, and rotary. Positions are computed beforehand, for free.
+    """
+
+    def __init__(self, graph: VisionGraph, batch: plan.Batch, attend: libraries.Attend) -> None:
+        super().__init__(*batch, graph.config.geometry, attend)
+        self._positions = twins.resample(graph.pos_embed, self._places).to(graph.pos_embed.weight.dtype)
+
+    def _write(self, x: Tensor, update: Tensor, reader: NormLinear | None) -> tuple[Tensor, Tensor | None]:
+        if reader is None:
+            return x + update, None
+        return _compiled(_add_norm)(x, update, reader.norm.weight, reader.norm.bias, reader.norm.eps)
+
+    def embed(self, projection: nn.Conv3d, table: nn.Embedding, reader: NormLinear) -> Any:
+        weight = projection.weight.flatten(1)
+        return self._write(
+            self._positions, F.linear(self._pixels.data.to(weight.dtype), weight, projection.bias), reader
+        )
+
+    def project(self, x: Any, layers: NormLinear) -> tuple[Tensor, ...]:
+        qkv = layers.linear(x[1]).unflatten(1, (3, self._geometry.heads, -1))
+        return *_compiled(twins.rotate)(qkv[:, :2], self._cos, self._sin).unbind(1), qkv[:, 2]
+
+    def expand(self, x: Any, layers: NormLinear, activation: Activation) -> Tensor:
+        if x[1].is_cuda and activation == "gelu_tanh":  # cuBLASLt's GELU is the tanh one
+            return torch._addmm_activation(layers.linear.bias, x[1], layers.linear.weight.T, use_gelu=True)
+        return twins.ACTIVATIONS[activation](layers.linear(x[1]))
+
+    def add(self, x: Any, branch: Tensor, linear: nn.Linear, reader: NormLinear | None) -> Any:
+        return self._write(x[0], linear(branch), reader)
+
+    def merge(self, x: Any, layers: NormLinear, output: nn.Linear, slot: int) -> Tensor:
+        return super().merge(x[0], layers, output, slot)
+
+
+def tuned(tower: Tower) -> Engine:
+    """`TunedOps` with the fastest attention library for each input, captured as one CUDA graph."""
+    config, like = tower.config, tower.pos_embed.weight
+
+    def prepare(pixels: Tensor, grid: Tensor) -> Run:
+        batch = plan.from_patches(pixels, np.array(grid.tolist()), None, config)
+        q, k, v = like.new_empty(3, len(pixels), config.num_heads, config.head_size).normal_()
+        bounds, found, calls = libraries.Bounds.of(batch.segments.bounds, like.device), {}, {}
+        for name in ("flash3", "cudnn", "flash2") if like.is_cuda else ("sdpa",):
+            with contextlib.suppress(Exception):  # the attention section says why one is missing
+                found[name] = attention_library(name, like, config.head_size)
+                found[name](q, k, v, bounds)
+                calls[name] = timing.Replay(functools.partial(found[name], q, k, v, bounds))
+        times = timing.interleave(calls, 3)
+        best = min(times, key=lambda name: min(times[name]))
+        ops = TunedOps(tower, batch, found[best])
+
+        def call() -> list[Tensor]:
+            return tower.run(ops)[1]
+
+        call()
+        return Run(timing.Replay(call), call, f"{best}, the fastest of {', '.join(times)}")
+
+    return prepare
+
+
+@functools.cache
+def _vllm_config(cuda: bool) -> Any:
+    """vLLM's layers want a process group. This one has one rank, on loopback."""
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    if not cuda:
+        os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="")
+    from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+
+    config = VllmConfig()
+    with set_current_vllm_config(config):
+        init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+        initialize_model_parallel(1)
+    return config
+
+
+def vllm(tower: Tower) -> Engine:
+    settings = _vllm_config(tower.device.type == "cuda")
+    from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionConfig
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers.linear import LinearBase
+    from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    with set_current_vllm_config(settings), set_default_torch_dtype(tower.dtype), tower.device:
+        own = Qwen3_VisionTransformer(Qwen3VLVisionConfig(**tower.config.to_dict()))
+    own.load_weights(tower.state_dict().items())
+    for layer in own.modules():
+        if isinstance(layer, LinearBase) and tower.device.type == "cpu":
+            layer.cpu_linear = F.linear  # the wheel has no CPU kernels
+
+    def prepare(pixels: Tensor, grid: Tensor) -> Run:
+        listed = grid.tolist()
+        return _plain(lambda *_: [own(pixels, listed)])(pixels, grid)
+
+    return prepare
+
+
+ENGINES: dict[str, Callable[[Tower], Engine]] = {
+    "fusedvit": fusedvit,
+    "transformers-sdpa": transformers_sdpa,
+    "transformers-flash": transformers_flash,
+    "tuned": tuned,
+    "vllm": vllm,
+}
