@@ -14,7 +14,7 @@ out=$(realpath -m "${OUT:-out}")
 if [[ ${1:-} == --fetch ]]; then
   exec "$python" -m pip download --no-deps --only-binary=:all: --python-version "${GPU_PYTHON:-3.12}" -d wheels \
     --platform manylinux_2_28_x86_64 --platform manylinux_2_24_x86_64 --platform manylinux2014_x86_64 \
-    fa3-fwd einops click tqdm pytest pytest-xdist execnet iniconfig pluggy pygments
+    fa3-fwd einops simplejpeg click tqdm pytest pytest-xdist execnet iniconfig pluggy pygments
 fi
 
 mkdir -p "$out"

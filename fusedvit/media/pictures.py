@@ -1,5 +1,6 @@
 """One picture, from any source, as the uint8 `[height, width, 3]` that a person sees."""
 
+import contextlib
 import io
 import struct
 from typing import Any, BinaryIO
@@ -44,6 +45,15 @@ def read_picture(source: Any) -> np.ndarray:
             raise InputError("not a picture in a supported format (HEIC and JPEG XL need their Pillow plugins)")
         if image.format == "TIFF" and len(pages := tiff_pages(image)) > 1:
             raise InputError(f"it has {len(pages)} pages: pass images=ImageSequence.Iterator(Image.open(file))")
+        if image.format == "JPEG" and image.mode == "RGB" and _exif_turn(image) is None:
+            check_size(image.height, image.width)
+            # The same libjpeg-turbo pixels, decoded straight into the array: a third less host time for a photograph.
+            # It refuses any flaw, so Pillow judges those files, and serves a bare checkout that lacks the package.
+            with contextlib.suppress(ValueError, ImportError):
+                import simplejpeg
+
+                file.seek(0)
+                return simplejpeg.decode_jpeg(file.read(), strict=True)
         return image_pixels(image)
 
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from fusedvit import InputError
 from fusedvit.media import prepare_image
+from fusedvit.media.pictures import read_picture
 from tests.media.samples import RELEASED, noise, saved, seen
 
 PICTURE = noise(64, 96, 3)
@@ -241,3 +242,16 @@ def test_the_callers_image_and_pillows_settings_are_left_alone():
     before = state()
     seen(image)
     assert state() == before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"progressive": True}, {"keep_rgb": True}],
+    ids=str,
+)
+@pytest.mark.parametrize("stray", [b"", b"\x01\x02"], ids=["clean", "stray bytes"])
+def test_a_jpeg_file_gives_pillows_very_pixels(options, stray):
+    file = io.BytesIO()
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (67, 93, 3), np.uint8)).save(file, "JPEG", **options)
+    flawed = file.getvalue().replace(b"\xff\xdb", stray + b"\xff\xdb", 1)
+    assert np.array_equal(read_picture(flawed), np.asarray(Image.open(file)))
