@@ -214,21 +214,21 @@ def files(setup: Setup) -> Iterator[list[Row]]:
 
 
 def python(setup: Setup) -> Iterator[list[Row]]:
-    """The host's own time for a pass of 4,096 patches: all that the Triton backend does, up to Triton's launcher."""
+    """The host's own time for a pass of 4,096 patches without a CUDA graph, up to Triton's launcher."""
     from fusedvit.kernels.launch import intercept
 
     with meta_parameters():
         tower = Encoder(TOWERS[setup.tower], backend="triton", graphs=False)
     tower.load_state_dict(setup.encoder.state_dict(), assign=True)
+    tower.runtime.obstacle(tower)  # runs the first-use check, which needs real launches
     pixels = setup.batch([(1, 64, 64)]).pixels.data
     grids = {
-        f"{count} images": torch.tensor([(1, side, side)] * count) for count, side in [(1, 64), (64, 8), (1024, 2)]
+        f"{n} x {side * side} patches": torch.tensor([(1, side, side)] * n) for n, side in [(1, 64), (64, 8), (1024, 2)]
     }
-    tower.runtime.obstacle(tower)  # runs the first-use check, which needs real launches
+    calls: dict[str, timing.Call] = {name: functools.partial(tower, pixels, grid) for name, grid in grids.items()}
+    calls["the walk that freeze() saves"] = functools.partial(tower.runtime.obstacle, tower)
     with intercept(lambda *_: None):
-        timed = timing.interleave(
-            {name: functools.partial(tower, pixels, grid) for name, grid in grids.items()}, 10 * setup.rounds
-        )
+        timed = timing.interleave(calls, 30 * setup.rounds)
     yield [{"workload": name, "engine": OURS, **timing.summary(times)} for name, times in timed.items()]
 
 

@@ -47,7 +47,7 @@ SIZES = [(14, 14), (32, 32), (62, 62)]  # thumbnail, photo and page, in output r
 
 def candidates(op: str, arch: int) -> list[Tile]:
     """The likeliest first. Each is (rows, columns, warps, stages)."""
-    tma = arch >= 90
+    tma = arch >= 90 and op != "embed_bytes"
     if op.startswith("attention"):
         shapes = [(128, 64, 4, 3), (128, 128, 8, 2), (128, 64, 8, 3), (256, 64, 8, 3), (64, 128, 4, 2), (64, 64, 4, 3)]
         shapes += [

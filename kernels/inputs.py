@@ -1,6 +1,7 @@
 """What the ops take, on either backend: segments of patches, their pixels, and the layers to apply."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -37,11 +38,11 @@ class Segments:
     width: np.ndarray
     frames: np.ndarray  # frames stored for the segment, when pixels come as frames: 1 for a still
 
-    @property
+    @cached_property
     def lengths(self) -> np.ndarray:
         return self.height * self.width
 
-    @property
+    @cached_property
     def bounds(self) -> np.ndarray:
         """Each segment's first row, then the number of rows."""
         return running_total(self.lengths)
@@ -88,5 +89,5 @@ class Pixels(NamedTuple):
 def running_total(counts: np.ndarray) -> np.ndarray:
     """Zero, then the cumulative sums."""
     totals = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=totals[1:])
+    counts.cumsum(out=totals[1:])
     return totals

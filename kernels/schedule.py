@@ -66,7 +66,7 @@ def pack(segments: Segments, capacity: Capacity, query_rows: int, patch_size: in
 
     order = np.argsort(-lengths, kind="stable")
     tiles = -(-lengths[order] // query_rows)
-    entries = np.repeat([bounds[order], lengths[order], running_total(tiles)[:-1]], tiles, axis=1)
+    entries = np.array([bounds[order], lengths[order], running_total(tiles)[:-1]]).repeat(tiles, axis=1)
     buffer[work_start:].reshape(-1, WORK_FIELDS.value).T[:3, : entries.shape[1]] = entries
     return buffer
 

@@ -21,7 +21,7 @@ class Batch(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return int(self.segments.lengths.sum())
+        return int(self.segments.bounds[-1])
 
 
 def read_grid(grid_thw: Any, config: VisionConfig) -> np.ndarray:
@@ -54,7 +54,7 @@ def read_grid(grid_thw: Any, config: VisionConfig) -> np.ndarray:
 
 
 def _segments(grid: np.ndarray, frames: np.ndarray) -> Segments:
-    return Segments(*np.repeat([grid[:, 1], grid[:, 2], frames], grid[:, 0], axis=1))
+    return Segments(*np.array([grid[:, 1], grid[:, 2], frames]).repeat(grid[:, 0], axis=1))
 
 
 def read_normalization(normalization: Normalization, config: VisionConfig) -> Normalization:
@@ -116,6 +116,9 @@ def from_frames(
 
 def chunks(batch: Batch, budget: int, config: VisionConfig) -> Iterator[tuple[int, Batch]]:
     """Cut into runs of whole segments of at most `budget` patches, or one longer segment. Yields (first row, run)."""
+    if 0 < batch.tokens <= budget:
+        yield 0, batch
+        return
     pixels, segments = batch
     rows = stored = segments.bounds
     if pixels.are_frames:

@@ -1,0 +1,64 @@
+"""The benchmark's own logic. `bench/gpu.sh --rehearse` runs the rest."""
+
+import json
+
+import pytest
+import torch
+
+from bench import ops, peers, report, run, sections
+from fusedvit.kernels import libraries
+from fusedvit.vit.synthetic import TOWERS
+from tests.support import DEVICE, make_tower, random_pixels, worst_row
+
+GRID = [[1, 4, 6], [2, 2, 2]]
+
+
+@pytest.mark.parametrize(("workload", "tflop"), [("thumbnail", 0.79), ("page", 43.3), ("video", 28.6)])
+def test_the_arithmetic_of_a_pass(workload, tflop):
+    lengths = [height * width for frames, height, width in sections.workloads(0)[workload] for _ in range(frames)]
+    assert ops.flops(TOWERS["8b"], lengths)["encoder"] / 1e12 == pytest.approx(tflop, rel=0.01)
+
+
+def test_the_flash_peer_goes_through_stocks_varlen_branch(monkeypatch):
+    from transformers import AttentionInterface
+
+    calls = []
+    monkeypatch.setattr(AttentionInterface, "_global_mapping", dict(AttentionInterface._global_mapping))
+    monkeypatch.setattr(
+        libraries, "_find", lambda *_: lambda *given: calls.append(given[3].runs) or libraries.sdpa(*given)
+    )
+    tower, pixels = make_tower(), random_pixels(GRID)
+    features = peers.transformers_flash(tower)(pixels, torch.tensor(GRID, device=DEVICE)).call()
+    assert calls == [[(1, 24), (2, 4)]] * 2
+    assert worst_row(torch.cat(features, dim=1), tower(pixels, GRID).embeds) < 5e-5
+
+
+def test_a_failing_peer_is_reported_and_the_rest_are_timed(monkeypatch):
+    monkeypatch.setitem(peers.ENGINES, "tuned", lambda _: lambda *_: 1 / 0)
+    monkeypatch.setitem(peers.ENGINES, "vllm", lambda _: __import__("no_such_engine"))
+    engines = ["fusedvit", "tuned", "vllm", "transformers-sdpa"]
+    (rows,) = sections.encoder(sections.Setup("toy", {"toy": GRID}, engines, "auto", DEVICE, torch.float32, 2, 0))
+    assert [row.get("status", "timed").split(":")[0] for row in rows] == ["timed", "failed", "missing", "timed"]
+    assert rows[0]["error"] < 5e-5
+    assert rows[0]["rounds"] == rows[3]["rounds"] == 2
+
+
+def made_up(workload, engine, milliseconds, error=1e-2):
+    return {"tower": "8b", "workload": workload, "engine": engine, "median_ms": milliseconds, "error": error}
+
+
+def test_targets_show_losses_and_a_wrong_result_fails_the_run():
+    rows = [made_up("photo", "fusedvit", 10), made_up("photo", "tuned", 20), made_up("photo", "transformers-sdpa", 30)]
+    rows += [made_up("page", "fusedvit", 10), made_up("page", "tuned", 9)]
+    outcomes = [line.split("|")[3].strip() for line in report.targets({"rows": rows}).splitlines()[2:5]]
+    assert outcomes == ["not measured", "1.34x, met", "0.90x, missed"]
+    assert report.faults({"rows": rows}) == []
+    rows[0]["error"] = float("nan")
+    assert "WRONG on 8b photo" in report.faults({"rows": rows})[0]
+
+
+def test_results_add_up_within_one_commit_only(tmp_path):
+    path = tmp_path / "gpu.json"
+    for commit, workload, expected in [("a", "photo", 1), ("a", "page", 2), ("a", "page", 2), ("b", "photo", 1)]:
+        run.Results(path, {"commit": commit}).add("encoder", [made_up(workload, "fusedvit", 1)])
+        assert len(json.loads(path.read_text())["rows"]) == expected
