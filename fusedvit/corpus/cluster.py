@@ -126,7 +126,7 @@ def _connect(address: str) -> Any:
         import ray
         import ray.data
     except ImportError as error:
-        raise ClusterError(f"--ray needs Ray Data: pip install 'fusedvit[ray]' ({error})") from error
+        raise ClusterError(f"--ray needs Ray Data: pip install 'ray[data]' ({error})") from error
     try:
         if endpoint:  # a refusal is known at once, but Ray would wait it out
             socket.create_connection((endpoint[1].strip("[]"), int(endpoint[2])), CONNECT_SECONDS).close()

@@ -9,7 +9,7 @@ from torch import nn
 
 from fusedvit.kernels.twins import is_intercepted
 from fusedvit.loader import meta_parameters, tower_name, vision_config
-from fusedvit.vit.survey import LEAVES, Survey, survey
+from fusedvit.vit.survey import LEAVES, Survey, survey_leaves
 from fusedvit.vit.tower import Tower
 
 SETTINGS = ("deepstack_visual_indexes", "interpolation_mode", "interpolation_align_corners")
@@ -27,9 +27,7 @@ class Mirror:
             fresh = kind(config)
         self._expected = dict(_structure(fresh))
         self._settings = {name: vars(fresh).get(name) for name in SETTINGS}
-        # `survey` need only read the leaves: the layers above them are ours and never change.
-        self._leaves: Any = nn.Module()
-        self._leaves._modules.update((n, m) for n, m in self.tower.named_modules() if type(m) in LEAVES)
+        self._leaves = {name: layer for name, layer in self.tower.named_modules() if type(layer) in LEAVES}
         self._linked: tuple[list[nn.Module], list[type]] = [], []
         self._difference: str | None = None
         self._weights: object = None
@@ -50,7 +48,7 @@ class Mirror:
             if not _only_watched(layer):
                 name = next(name for name, module in stock.named_modules() if module is layer)
                 return Survey(f"{name} has a hook or its own forward", False, ())
-        found = survey(self._leaves, frozenset())
+        found = survey_leaves(self._leaves.values())  # these layers are ours, so only their parameters change
         if not found.obstacle and (weights := (self.tower.dtype, found.fingerprint)) != self._weights:
             self.tower.runtime.weights_changed()
             self._weights = weights
@@ -62,12 +60,12 @@ class Mirror:
         for name in self._expected | structure:
             expected, found = self._expected.get(name), structure.get(name)
             if found != expected:
-                for leaf in self._leaves.children():  # let go of the old weights, which a quantiser means to free
+                for leaf in self._leaves.values():  # let go of the old weights, which a quantiser means to free
                     leaf._parameters = dict.fromkeys(leaf._parameters)
                 return f"{name} is {found or 'missing'}, where a stock tower has {expected or 'nothing'}"
         for name, layer in stock.named_modules():
             if type(layer) in LEAVES:
-                own = self._leaves._modules[str(tower_name(f"{name}.")).removesuffix(".")]
+                own = self._leaves[str(tower_name(f"{name}.")).removesuffix(".")]
                 own._parameters = layer._parameters  # the dictionary itself, so a parameter assigned later arrives too
         return None
 

@@ -127,7 +127,7 @@ def test_addresses_at_which_ray_would_start_a_cluster_never_reach_it(tmp_path, e
 
 def test_without_ray_the_extra_is_named(tmp_path, encode, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "fusedvit[ray]" in refusal(encode(picture(tmp_path / "a.png"), "--ray", "auto"))
+    assert "ray[data]" in refusal(encode(picture(tmp_path / "a.png"), "--ray", "auto"))
 
 
 @pytest.mark.parametrize(("ok", "status"), [(True, 0), (False, 1)])
