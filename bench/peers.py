@@ -54,16 +54,16 @@ def stock_tower(tower: Tower, dtype: torch.dtype | None = None) -> Any:
     """transformers' tower on these weights, shared where the dtype allows. Its rotary frequencies stay in fp32."""
     from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-    config = Qwen3VLVisionConfig(**tower.config.to_dict(), attn_implementation="sdpa")
+    def build(**changes: int) -> Any:
+        return Qwen3VLVisionModel(Qwen3VLVisionConfig(**tower.config.to_dict() | changes, attn_implementation="sdpa"))
+
     with meta_parameters():
-        stock = Qwen3VLVisionModel(config)
-    stock.load_state_dict(
-        {name: weight.to(dtype or weight.dtype) for name, weight in tower.state_dict().items()}, assign=True
-    )
-    if hasattr(stock, "rotary_emb"):
-        stock.rotary_emb = type(stock.rotary_emb)(config)
-    else:  # transformers 4.57
-        stock.rotary_pos_emb = type(stock.rotary_pos_emb)(tower.config.head_size // 2)
+        stock = build()
+    weights = {name: weight.to(dtype or weight.dtype) for name, weight in tower.state_dict().items()}
+    stock.load_state_dict(weights, assign=True)
+    # The rotary layer's buffers are in no state dict, and its name varies by release. A one-head tower's serves.
+    small = build(hidden_size=tower.config.head_size, num_heads=1, intermediate_size=1, out_hidden_size=1)
+    stock._modules.update((name, layer) for name, layer in small.named_children() if list(layer.buffers()))
     return stock.to(tower.device).eval().requires_grad_(False)
 
 

@@ -1,5 +1,6 @@
 """The package as users get it."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,15 @@ from fusedvit.vit.synthetic import TOWERS
 assert fusedvit.Encoder(TOWERS["toy"]).encode(torch.zeros(40, 40, 3, dtype=torch.uint8)).pooler_output.shape == (64, 96)
 """
     subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, check=True)
+
+
+def test_the_examples_of_the_usage_page_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False), "photo.jpg")
+    fusedvit.Encoder(TOY).save_pretrained("Qwen/Qwen3-VL-2B-Instruct")  # a folder goes before a hub id
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/usage.md").read_text(), re.DOTALL)), names)
+    assert names["out"].shape == (10, 16, 72)
 
 
 @pytest.mark.network

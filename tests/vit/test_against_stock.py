@@ -69,7 +69,7 @@ def test_rope_theta_is_honoured(backend):
     tower, grid = make_tower(dataclasses.replace(TINY, rope_theta=50.0), backend=backend), [[1, 6, 8]]
     pixels = random_pixels(grid, width=TINY_WIDTH)
     assert worst_row(tower(pixels, grid).embeds, make_tower(TINY)(pixels, grid).embeds) > 1e-2
-    if hasattr(stock_twin(tower), "rotary_emb"):  # transformers 4.57 always takes 10000
+    if hasattr(stock_twin(tower).config, "default_rope_type"):  # earlier transformers always take 10000
         assert_matches_stock(tower, pixels, grid)
 
 

@@ -129,10 +129,9 @@ def test_five_launches_a_block_and_pytorch_only_allocates():
         *block,
         *merger,
     ]
-    allowed = {"empty", "new_empty", "empty_like", "lift_fresh"}
-    assert [name for name in operators if name not in allowed] == (
-        ["_pin_memory", "_to_copy"] if DEVICE.type == "cuda" else []
-    )
+    allocating = {"empty", "new_empty", "empty_like", "lift_fresh", "is_pinned", "pin_memory", "_pin_memory"}
+    upload = ["_to_copy"] if DEVICE.type == "cuda" else []
+    assert [name for name in operators if name not in allocating] == upload
 
 
 def test_host_work_does_not_grow_with_the_number_of_images():
