@@ -71,7 +71,7 @@ def test_two_unindexed_files_with_the_same_tensors_are_refused(tmp_path):
 
 
 def test_a_config_far_larger_than_its_weights_is_refused_briefly_and_before_allocation(tmp_path):
-    message = refusal(write(tmp_path, tower_weights(), model_config(hidden_size=1 << 20, depth=64)))
+    message = refusal(write(tmp_path, tower_weights(), model_config(hidden_size=8192, depth=64)))
     assert "more" in message
     assert len(message) < 2000
 
