@@ -35,7 +35,7 @@ def measure(
     """
     from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionConfig, Qwen3VLVisionModel
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = timing.default_device()
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     options: dict[str, Any] = {"backend": "triton", "graphs": False} if host_only else {}
     with meta_parameters():

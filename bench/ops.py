@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def passes(config: VisionConfig, dtype: torch.dtype, table: tiles.Tiles) -> dict
 
     def forward(form: Pixels, side: int) -> None:
         batch = sample(config, form, [(side, side)], meta)
-        graph.run(fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), table))
+        graph.run(fused.eager_ops(graph, batch, table))
 
     def attention() -> None:
         q = torch.empty(4096, config.num_heads, config.head_size, dtype=dtype, device=meta)
@@ -70,25 +70,7 @@ def steps(graph: VisionGraph, ops: Ops) -> dict[str, Callable[[], object]]:
 
 
 def fused_steps(graph: VisionGraph, batch: Batch, table: tiles.Tiles) -> dict[str, Callable[[], object]]:
-    calls = steps(graph, fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), table))
+    calls = steps(graph, fused.eager_ops(graph, batch, table))
     if batch.pixels.normalization:
         calls["embed_bytes"] = calls.pop("embed")
     return calls
-
-
-def flops(config: VisionConfig, lengths: Sequence[int]) -> dict[str, float]:
-    """Useful arithmetic of each step, and of the whole "encoder", for segments of these lengths."""
-    hidden, tokens, joined = config.hidden_size, sum(lengths), config.hidden_size * config.window
-    block = {
-        "qkv": 6.0 * tokens * hidden**2,
-        Split.of(config.head_size).tile_name: 4.0 * hidden * sum(length**2 for length in lengths),
-        "projection": 2.0 * tokens * hidden**2,
-        "mlp_in": 2.0 * tokens * hidden * config.intermediate_size,
-        "mlp_out": 2.0 * tokens * hidden * config.intermediate_size,
-    }
-    embed, merger = (
-        2.0 * tokens * hidden * config.patch_width,
-        2.0 * tokens * hidden * (joined + config.out_hidden_size),
-    )
-    whole = embed + config.depth * sum(block.values()) + (1 + len(config.deepstack_visual_indexes)) * merger
-    return block | {"embed": embed, "merger": merger, "encoder": whole}

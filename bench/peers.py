@@ -39,10 +39,16 @@ def _plain(function: Callable[[Tensor, Tensor], Any], note: str = "") -> Engine:
     return lambda *inputs: Run(functools.partial(function, *inputs), functools.partial(function, *inputs), note)
 
 
-def fusedvit(tower: Tower) -> Engine:
+def without_graphs(tower: Tower, backend: str) -> Tower:
+    """A second tower on the same weights, which launches every kernel itself."""
     with meta_parameters():
-        eager = Tower(tower.config, backend=tower.runtime.options.backend, graphs=False)
+        eager = Tower(tower.config, backend=backend, graphs=False)
     eager.load_state_dict(tower.state_dict(), assign=True)
+    return eager
+
+
+def fusedvit(tower: Tower) -> Engine:
+    eager = without_graphs(tower, tower.runtime.options.backend)
 
     def prepare(pixels: Tensor, grid: Tensor) -> Run:
         return Run(lambda: [tower(pixels, grid).embeds], lambda: [eager(pixels, grid).embeds])

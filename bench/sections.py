@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,16 @@ from PIL import Image
 from torch import Tensor
 
 from bench import peers, preprocess, timing
+from bench.report import OURS, Row
 from fusedvit import Encoder, FusedVitError, varlen_attention
 from fusedvit.kernels import libraries, support, tiles
+from fusedvit.kernels.heads import Split
 from fusedvit.loader import meta_parameters
 from fusedvit.vit import plan
+from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.synthetic import TOWERS, randomize
 
-Row = dict[str, Any]
 Grid = list[tuple[int, int, int]]
-OURS = "fusedvit"
 
 
 def workloads(seed: int) -> dict[str, Grid]:
@@ -37,6 +38,24 @@ def workloads(seed: int) -> dict[str, Grid]:
         "mixed": [(1, height, width) for height, width in sides.tolist()],
         "toy": [(1, 4, 6), (2, 2, 2)],
     }
+
+
+def flops(config: VisionConfig, lengths: Sequence[int]) -> dict[str, float]:
+    """Useful arithmetic of each step, and of the whole "encoder", for segments of these lengths."""
+    hidden, tokens, joined = config.hidden_size, sum(lengths), config.hidden_size * config.window
+    block = {
+        "qkv": 6.0 * tokens * hidden**2,
+        Split.of(config.head_size).tile_name: 4.0 * hidden * sum(length**2 for length in lengths),
+        "projection": 2.0 * tokens * hidden**2,
+        "mlp_in": 2.0 * tokens * hidden * config.intermediate_size,
+        "mlp_out": 2.0 * tokens * hidden * config.intermediate_size,
+    }
+    embed, merger = (
+        2.0 * tokens * hidden * config.patch_width,
+        2.0 * tokens * hidden * (joined + config.out_hidden_size),
+    )
+    whole = embed + config.depth * sum(block.values()) + (1 + len(config.deepstack_visual_indexes)) * merger
+    return block | {"embed": embed, "merger": merger, "encoder": whole}
 
 
 @dataclasses.dataclass
@@ -63,8 +82,6 @@ class Setup:
         return plan.from_patches(pixels.to(self.dtype), shapes, None, config)
 
     def flops(self, batch: plan.Batch) -> dict[str, float]:
-        from bench.ops import flops
-
         return flops(TOWERS[self.tower], batch.segments.lengths.tolist())
 
 
@@ -157,9 +174,7 @@ def _attention(setup: Setup, workload: str, batch: plan.Batch) -> list[Row]:
     def packed() -> timing.Call:
         support.obstacle("triton", setup.device, setup.dtype, size)
         graph = ops.one_block(config, setup.device, setup.dtype)
-        return functools.partial(
-            fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), table).attend, pack_heads(q, k, v)
-        )
+        return functools.partial(fused.eager_ops(graph, batch, table).attend, pack_heads(q, k, v))
 
     def library(name: str) -> timing.Call:
         return functools.partial(peers.attention_library(name, q, size), q, k, v, bounds)
@@ -217,9 +232,7 @@ def python(setup: Setup) -> Iterator[list[Row]]:
     """The host's own time for a pass of 4,096 patches without a CUDA graph, up to Triton's launcher."""
     from fusedvit.kernels.launch import intercept
 
-    with meta_parameters():
-        tower = Encoder(TOWERS[setup.tower], backend="triton", graphs=False)
-    tower.load_state_dict(setup.encoder.state_dict(), assign=True)
+    tower = peers.without_graphs(setup.encoder, "triton")
     tower.runtime.obstacle(tower)  # runs the first-use check, which needs real launches
     pixels = setup.batch([(1, 64, 64)]).pixels.data
     grids = {

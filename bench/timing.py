@@ -64,12 +64,6 @@ class Replay:
         return self._result
 
 
-def replays(calls: Mapping[Key, Call], rounds: int, seconds: float = 0) -> dict[Key, dict[str, float]]:
-    """Device time of short calls that have run before, interleaved."""
-    graphs = {key: Replay(call, 10) for key, call in calls.items()}
-    return {key: summary(times, graphs[key].repeats) for key, times in interleave(graphs, rounds, seconds).items()}
-
-
 def peak_megabytes(call: Call) -> float | None:
     """The most that one call allocates on the GPU beyond what was there, outputs included. None without a GPU."""
     if not torch.cuda.is_available():

@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor
 
-from bench import report
+from bench import report, timing
 from bench.ops import HALF
 from fusedvit.kernels import libraries, tiles, varlen
 from fusedvit.kernels.twins import TorchOps
@@ -99,7 +99,7 @@ def main() -> None:
     sides = parser.parse_args().sides
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = timing.default_device()
     print(report.markdown([count_redone(model, side, device) for model in MODELS for side in sides]))
 
 

@@ -7,6 +7,7 @@ their share of the time, and each winner is saved at once. Without a GPU this is
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import json
 import multiprocessing
@@ -94,15 +95,10 @@ def screen(job: tuple[str, str, Tile, int]) -> list[str]:
     return sorted({fault for kernel in compiled for fault in machine.read(kernel).faults})
 
 
-def verify(graph: VisionGraph, op: str, table: Tiles) -> None:
+def verify(graph: VisionGraph, form: Pixels, table: Tiles) -> None:
     """Raise unless the table is right, and its short and tall tiles agree bit for bit."""
-    form = ops.FRAMES if op == "embed_bytes" else ops.PATCHES
     fused.self_check(graph, form, table, "triton")
-    both = sample(graph.config, form, fused.CHECK_SIZES, graph.pos_embed.weight.device)
-    among, alone = (
-        graph.run(fused.eager_ops(graph, batch, fused.outputs(graph, batch.tokens), table))[1][0]
-        for batch in (both, next(plan.chunks(both, 1, graph.config))[1])
-    )
+    among, alone = (graph.run(fused.eager_ops(graph, batch, table))[1][0] for batch in fused.check_batches(graph, form))
     if not torch.equal(among[: len(alone)], alone):
         raise BackendError("an image's bits depend on its batch")
 
@@ -134,11 +130,11 @@ def main() -> None:
     )
     options = parser.parse_args()
     deadline, device = time.monotonic() + options.seconds, timing.default_device()
+    arch = tiles.arch_of(device)
     if device.type == "cuda":
-        major, minor = torch.cuda.get_device_capability(device)
-        arch, card, sizes = 10 * major + minor, torch.cuda.get_device_name(device), SIZES
+        card, sizes = torch.cuda.get_device_name(device), SIZES
     elif support.interpreted() and options.output:
-        arch, card, sizes, fused.CHECK_SIZES = 90, None, [(2, 2)], [(2, 2), (1, 1)]
+        card, sizes, fused.CHECK_SIZES = None, [(2, 2)], [(2, 2), (1, 1)]
     else:
         parser.error("there is no GPU. A rehearsal needs TRITON_INTERPRET=1 and --output")
     towers = {op: "toy" if card is None else "2b" if op == "attention_64" else "8b" for op in options.ops}
@@ -153,6 +149,11 @@ def main() -> None:
     graphs = {name: ops.one_block(TOWERS[name], device, DTYPE) for name in set(towers.values())}
     present = dict(tiles.for_arch(arch))
 
+    @functools.cache
+    def batches(tower: str, op: str) -> list[plan.Batch]:
+        drawn = (sample(TOWERS[tower], _form(op), [size], device) for size in sizes)
+        return [batch._replace(pixels=_cast(batch.pixels)) for batch in drawn]
+
     interpret = os.environ.pop("TRITON_INTERPRET", None)  # the workers compile
     with multiprocessing.get_context("spawn").Pool(max(1, min(len(jobs), (os.cpu_count() or 2) - 2))) as pool:
         os.environ.update({"TRITON_INTERPRET": interpret} if interpret else {})
@@ -163,11 +164,8 @@ def main() -> None:
             graph, table, outcome = graphs[name], present | {op: tile}, {"dropped": faults}
             if not faults:
                 try:
-                    verify(graph, op, table)
-                    form = ops.FRAMES if op == "embed_bytes" else ops.PATCHES
-                    batches = [sample(graph.config, form, [size], device) for size in sizes]
-                    batches = [batch._replace(pixels=_cast(batch.pixels)) for batch in batches]
-                    ratios = slowdowns(graph, op, table, present, batches)
+                    verify(graph, _form(op), table)
+                    ratios = slowdowns(graph, op, table, present, batches(name, op))
                 except Exception as error:
                     outcome = {"dropped": [f"{type(error).__name__}: {error}"]}
                 else:
@@ -176,6 +174,10 @@ def main() -> None:
                     present[op] = dataclasses.replace(best, measured=card)
                     save(options.output or tiles.TABLE, arch, op, present[op])
             print(json.dumps({"op": op, **{k: v for k, v in vars(tile).items() if v}, **outcome}), flush=True)
+
+
+def _form(op: str) -> Pixels:
+    return ops.FRAMES if op == "embed_bytes" else ops.PATCHES
 
 
 def _cast(pixels: Pixels) -> Pixels:

@@ -1,6 +1,6 @@
 """Linear layers with their epilogues. Inputs are `[rows, K]` and contiguous; each output is rounded once.
 
-`count` is a device scalar: the number of patches that are live. Later rows are neither trusted nor written.
+`live` is a device scalar: the number of patches that are live. Later rows are neither trusted nor written.
 """
 
 import triton

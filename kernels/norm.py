@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor, nn
 
 from fusedvit.kernels.gemm import per_column, store_tile, window
+from fusedvit.kernels.heads import block_width
 from fusedvit.kernels.launch import cdiv, dense, launch
 
 
@@ -31,7 +32,7 @@ def layer_norm_kernel(
 def layer_norm(x: Tensor, norm: nn.LayerNorm, live: Tensor) -> Tensor:
     """Normalise `[patches, hidden]`, with as many patches joined as the norm is wide."""
     width = norm.weight.shape[0]
-    block = 1 << (width - 1).bit_length()
+    block = block_width(width, 1)
     rows = max(1, 4096 // block)
     out = torch.empty_like(x)
     launch(

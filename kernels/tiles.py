@@ -68,10 +68,12 @@ def for_arch(arch: int | None) -> Tiles:
     return tables[0]["portable"] | {op: tile for table in tables for op, tile in table.get(f"sm{arch}", {}).items()}
 
 
+def arch_of(device: torch.device) -> int:
+    """Off a GPU this is Hopper's, so that the interpreter runs what an H100 runs."""
+    major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+    return 10 * major + minor
+
+
 @functools.cache
 def for_device(device: torch.device, dtype: torch.dtype) -> Tiles:
-    """Off a GPU these are Hopper's, so that the interpreter runs what an H100 runs."""
-    if device.type != "cuda":
-        return for_arch(90)
-    major, minor = torch.cuda.get_device_capability(device)
-    return for_arch(None if dtype == torch.float32 else 10 * major + minor)
+    return for_arch(None if device.type == "cuda" and dtype == torch.float32 else arch_of(device))

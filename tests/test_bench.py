@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from bench import ops, peers, report, run, sections
+from bench import peers, report, run, sections
 from fusedvit.kernels import libraries
 from fusedvit.vit.synthetic import TOWERS
 from tests.support import DEVICE, make_tower, random_pixels, worst_row
@@ -16,7 +16,7 @@ GRID = [[1, 4, 6], [2, 2, 2]]
 @pytest.mark.parametrize(("workload", "tflop"), [("thumbnail", 0.79), ("page", 43.3), ("video", 28.6)])
 def test_the_arithmetic_of_a_pass(workload, tflop):
     lengths = [height * width for frames, height, width in sections.workloads(0)[workload] for _ in range(frames)]
-    assert ops.flops(TOWERS["8b"], lengths)["encoder"] / 1e12 == pytest.approx(tflop, rel=0.01)
+    assert sections.flops(TOWERS["8b"], lengths)["encoder"] / 1e12 == pytest.approx(tflop, rel=0.01)
 
 
 def test_the_flash_peer_goes_through_stocks_varlen_branch(monkeypatch):

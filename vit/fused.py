@@ -14,7 +14,7 @@ from fusedvit.vit.model import VisionGraph
 from fusedvit.vit.plan import Batch, chunks
 from fusedvit.vit.synthetic import sample
 
-CHECK_SIZES = [(7, 9), (17, 15)]  # in output rows. The first alone takes the short tiles, both together the tall
+CHECK_SIZES = [(7, 9), (17, 15)]  # in output rows
 _captured_plans: list[Tensor] = []
 
 
@@ -40,9 +40,10 @@ def stage(
 
 
 def eager_ops(
-    graph: VisionGraph, batch: Batch, out: tuple[Tensor, Tensor], tiles: Tiles, attention: str = "triton"
+    graph: VisionGraph, batch: Batch, tiles: Tiles, attention: str = "triton", out: tuple[Tensor, Tensor] | None = None
 ) -> FusedOps:
-    """Ops that write exactly this batch's rows to `out`."""
+    """Ops that write exactly this batch's rows, to `out` or else to new tensors."""
+    out = out or outputs(graph, batch.tokens)
     config, device = graph.config, out[0].device
     capacity = schedule.Capacity.exact(batch.segments, attention_tile(config.head_size, tiles).rows)
     plan = stage(batch.segments, capacity, config, tiles, device).to(device, non_blocking=True)
@@ -53,12 +54,17 @@ def eager_ops(
     return FusedOps(Buffers(capacity, plan, batch.pixels.to(device), *out), config.geometry, tiles, library)
 
 
+def check_batches(graph: VisionGraph, form: Pixels) -> tuple[Batch, Batch]:
+    """A batch that takes the tall tiles, and its first image alone, which takes the short ones."""
+    both = sample(graph.config, form, CHECK_SIZES, graph.pos_embed.weight.device)
+    return both, next(chunks(both, 1, graph.config))[1]
+
+
 def self_check(graph: VisionGraph, form: Pixels, tiles: Tiles, attention: str) -> None:
     """Run every kernel that pixels of this form can launch, on the tower's own weights, against its twin."""
     config = graph.config
-    both = sample(config, form, CHECK_SIZES, graph.pos_embed.weight.device)
-    for batch in (both, next(chunks(both, 1, config))[1]):
-        ops = eager_ops(graph, batch, outputs(graph, batch.tokens), tiles, attention)
+    for batch in check_batches(graph, form):
+        ops = eager_ops(graph, batch, tiles, attention)
         twin = TorchOps(*batch, config.geometry, libraries.sdpa)
         (x, features), (expected, expected_features) = graph.run(ops, depth=2), graph.run(twin, depth=2)
         support.compare(x.x, expected)

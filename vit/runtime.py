@@ -157,7 +157,7 @@ class Runtime:
             last = first + chunk.tokens
             out = hidden[first:last], embeds[first // config.window : last // config.window]
             if not (replayer and replayer.run(graph, chunk, out)):
-                graph.run(fused.eager_ops(graph, chunk, out, table, attention))
+                graph.run(fused.eager_ops(graph, chunk, table, attention, out))
         return hidden, embeds
 
     def _replayer_for(self, graph: VisionGraph, fingerprint: tuple, table: tiles.Tiles) -> "Replayer | None":

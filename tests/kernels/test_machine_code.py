@@ -67,8 +67,7 @@ with meta:
 
 def kernels(sizes, depth=None):
     batch = synthetic.sample(config, ops.PATCHES, sizes, meta)
-    out = fused.outputs(graph, batch.tokens)
-    run = lambda: graph.run(fused.eager_ops(graph, batch, out, tiles.for_arch(90)), depth)
+    run = lambda: graph.run(fused.eager_ops(graph, batch, tiles.for_arch(90)), depth)
     return set(machine.compile_launches(run, 90))
 
 warm = kernels(fused.CHECK_SIZES, 2) | kernels(fused.CHECK_SIZES[:1], 2)

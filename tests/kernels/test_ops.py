@@ -19,7 +19,7 @@ LEVELS = Normalization((120.0, 127.5, 100.0), (50.0, 64.0, 70.0))
 def both(tower, batch, table=None):
     """The fused ops, and the twins with an fp64 copy of the tower."""
     table = table or tiles.for_device(DEVICE, tower.dtype)
-    ops = fused.eager_ops(tower, batch, fused.outputs(tower, batch.tokens), table)
+    ops = fused.eager_ops(tower, batch, table)
     exact = make_tower(tower.config, torch.float64)
     exact.load_state_dict(tower.state_dict())
     return ops, twins.TorchOps(batch.pixels.to(DEVICE), batch.segments, tower.config.geometry, libraries.sdpa), exact
