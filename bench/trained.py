@@ -1,11 +1,10 @@
 """Trained ViTs moved into this graph, for weights with real outliers. Run it to count attention's redone tiles.
 
-python -m bench.trained [--sides 14 32]
+TRITON_INTERPRET=1 python -m bench.trained [--sides 14 32]
 """
 
 import argparse
 import json
-import os
 from pathlib import Path
 
 import matplotlib.cbook
@@ -19,7 +18,7 @@ from torch import Tensor
 
 from bench import report, timing
 from bench.ops import HALF
-from fusedvit.kernels import libraries, tiles, varlen
+from fusedvit.kernels import libraries, support, tiles, varlen
 from fusedvit.kernels.twins import TorchOps
 from fusedvit.vit import plan
 from fusedvit.vit.config import VisionConfig
@@ -97,9 +96,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sides", type=int, nargs="+", default=[14, 32], help="the picture's side in patches")
     sides = parser.parse_args().sides
-    if not torch.cuda.is_available():
-        os.environ["TRITON_INTERPRET"] = "1"
     device = timing.default_device()
+    if device.type != "cuda" and not support.interpreted():
+        parser.error("there is no GPU: set TRITON_INTERPRET=1")
     print(report.markdown([count_redone(model, side, device) for model in MODELS for side in sides]))
 
 
