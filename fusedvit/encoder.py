@@ -1,9 +1,10 @@
 """The public encoder: a tower that also knows files and checkpoints."""
 
 import os
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from fusedvit import loader, media
 from fusedvit.errors import CheckpointError, InputError

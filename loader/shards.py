@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from importlib.metadata import version
 from typing import Any
 
 import torch
+from packaging.version import Version
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
@@ -22,6 +24,8 @@ DTYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
 }
+# Mapped pages count as the process's memory, and a file cut short under them kills it. Before 0.8 there is no choice.
+UNMAPPED: dict[str, Any] = {"backend": "pread"} if Version(version("safetensors")) >= Version("0.8") else {}
 
 
 class Shards:
@@ -92,8 +96,7 @@ def open_shard(folder: Folder, name: str) -> Any:
     if (path := folder.find(name)) is None:
         raise CheckpointError(folder.absent(name))
     try:
-        # Not mapped: mapped pages count as the process's memory, and a file cut short under them kills it.
-        return safe_open(path, "pt", backend="pread")
+        return safe_open(path, "pt", **UNMAPPED)
     except SafetensorError as error:
         raise CheckpointError(f"{name} is truncated, damaged or a Git LFS pointer ({error})") from error
     except OSError as error:

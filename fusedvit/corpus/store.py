@@ -46,8 +46,7 @@ class Store:
         old = _metadata_at(path)
         if _holds(old, made_with | place):
             return None
-        with open(source.path, "rb") as file:
-            content = {"source_sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+        content = {"source_sha256": _file_sha256(source.path)}
         if _holds(old, made_with | content):
             return None
         order = Order(source, path, made_with | place | content | {"model": self._model, "source": _text(source.name)})
@@ -95,3 +94,11 @@ def _holds(old: Metadata | None, wanted: Metadata) -> bool:
 def _text(name: str) -> str:
     """A path may be any bytes, but the header must be UTF-8."""
     return os.fsencode(name).decode(errors="backslashreplace")
+
+
+def _file_sha256(path: str) -> str:
+    digest = hashlib.sha256()  # `hashlib.file_digest` needs Python 3.11
+    with open(path, "rb") as file:
+        while piece := file.read(1 << 18):
+            digest.update(piece)
+    return digest.hexdigest()

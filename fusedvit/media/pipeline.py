@@ -1,7 +1,6 @@
 """Decode in threads, pack into batches and encode, all at the same time."""
 
 import io
-import operator
 import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -34,7 +33,7 @@ def encode(tower: Tower, preprocessing: Preprocessing, images: Any = None, video
         _jobs(prepare_image, preprocessing, "images", _items(images, 3)),
         _jobs(prepare_video, preprocessing, "videos", [videos] if _is_frame_list(videos) else _items(videos, 4)),
     )
-    with closing(prefetch(operator.call, jobs)) as prepared:
+    with closing(prefetch(lambda job: job(), jobs)) as prepared:
         parts = [encode_prepared(tower, batch) for batch in batches(prepared, tower.runtime.options.token_budget)]
     return VisionOutput.join(parts) if parts else encode_prepared(tower, [])
 

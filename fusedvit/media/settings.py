@@ -4,7 +4,9 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from fusedvit.errors import CheckpointError, InputError
 from fusedvit.kernels.inputs import Normalization

@@ -1,4 +1,3 @@
-import hashlib
 import os
 import shutil
 import tracemalloc
@@ -19,7 +18,7 @@ from tests.support import toy
 def test_a_second_run_reads_no_source_and_writes_nothing(tmp_path, encode, out, monkeypatch):
     encode(pictures(tmp_path / "in", 5))
     before = {path: path.stat().st_ctime_ns for path in out.rglob("*")}
-    monkeypatch.delattr(hashlib, "file_digest")
+    monkeypatch.delattr("fusedvit.corpus.store._file_sha256")
     monkeypatch.delattr(media, "prepare_image")
     result = encode(tmp_path / "in")
     assert (result.exit_code, counts(result)) == (0, (0, 5, 0))

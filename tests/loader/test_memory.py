@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fusedvit.loader import meta_parameters
+from fusedvit.loader.shards import UNMAPPED
 from fusedvit.vit.synthetic import TOWERS
 from fusedvit.vit.tower import Tower
 from tests.loader.checkpoints import model_config, prefixed, write_sharded
@@ -28,6 +29,7 @@ print(json.dumps({"tower": size, "peak": status("VmHWM") - before, "compiler": "
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(not UNMAPPED, reason="safetensors before 0.8 maps its files")
 @pytest.mark.parametrize(
     ("tower", "dtype"),
     [

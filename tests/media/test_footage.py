@@ -219,8 +219,8 @@ def add_sound(path, seconds, picture=None):
 
 @pytest.mark.parametrize("name", ["talk.mp4", "talk.mkv"])
 def test_sound_that_outlasts_the_picture_changes_nothing(tmp_path, name):
-    path = add_sound(tmp_path / name, 8, picture=write_video(tmp_path / "silent.mp4", 90))
-    assert numbers_in(video(path)) == evenly(90, 6)
+    path = add_sound(tmp_path / name, 8, picture=write_video(tmp_path / "silent.mp4", 75, rate=25))
+    assert numbers_in(video(path)) == evenly(75, 6)  # whole milliseconds, or PyAV 17 would write another rate
 
 
 def test_a_sound_file_is_told_that_it_has_no_video(tmp_path):
