@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from click.testing import CliRunner
 from PIL import Image
 
@@ -16,6 +17,7 @@ from fusedvit.vit.synthetic import randomize
 from tests.support import TOY
 
 CHECKOUT = Path(__file__).parents[2]
+RELEASED = Path(__file__).parent / "release_0_1"  # `out` is what version 0.1.0 made of `in`
 PYTHON = ["env", "OMP_NUM_THREADS=1", sys.executable]  # OpenMP crawls when processes share cores
 COMMAND = [*PYTHON, "-m", "fusedvit"]
 
@@ -71,3 +73,12 @@ def in_namespaces(flags, setup, command, **options):
     except (OSError, subprocess.CalledProcessError) as error:
         pytest.skip(f"cannot make namespaces here: {getattr(error, 'stderr', error)}")
     return subprocess.run([*start, *map(str, command)], cwd=CHECKOUT, capture_output=True, text=True, **options)
+
+
+def save_fixed_model(folder):
+    """The model that made `RELEASED`. Its weights come from no random generator, so no library can change them."""
+    encoder = fusedvit.Encoder(fusedvit.VisionConfig(1, 32, 48, 2, 8, (0,)), Preprocessing().override(min_pixels=1024))
+    for weight in encoder.state_dict().values():
+        weight.copy_((torch.arange(weight.numel()) % 17 - 8).view(weight.shape) / 64)
+    encoder.save_pretrained(folder)
+    return folder
