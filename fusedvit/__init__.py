@@ -1,6 +1,6 @@
 """The vision encoder of Qwen3-VL and Qwen3.5 on fused Triton kernels."""
 
-from fusedvit.corpus.format import read_embeddings, read_for_vllm
+from fusedvit.corpus.embeddings import read_embeddings, read_for_vllm, read_metadata, write_embeddings
 from fusedvit.encoder import Encoder, load
 from fusedvit.errors import BackendError, CheckpointError, FusedVitError, InputError
 from fusedvit.hosts.transformers import accelerate, restore
@@ -23,6 +23,8 @@ __all__ = [
     "load",
     "read_embeddings",
     "read_for_vllm",
+    "read_metadata",
     "restore",
     "varlen_attention",
+    "write_embeddings",
 ]

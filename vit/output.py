@@ -1,7 +1,7 @@
 """What the encoder returns."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ class VisionOutput:
     taps: int = 0
     timestamps: tuple[Timestamps | None, ...] | None = None
     """Per item, the time in seconds of each temporal slice, or None for an image. None when no item has times."""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """Of an output read from a file: `model`, `settings`, `source` and the rest of its header."""
 
     @property
     def pooler_output(self) -> Tensor:
@@ -71,6 +73,7 @@ class VisionOutput:
             last_hidden_state=torch.cat(hidden) if len(hidden) == len(parts) else None,
             grid_thw=torch.cat([part.grid_thw for part in parts]),
             timestamps=times if any(times) else None,
+            metadata={k: v for k, v in parts[0].metadata.items() if all(p.metadata.get(k) == v for p in parts)},
         )
 
     def to(self, *args: Any, **kwargs: Any) -> "VisionOutput":

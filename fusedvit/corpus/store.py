@@ -6,7 +6,7 @@ import os
 from typing import NamedTuple
 
 from fusedvit.corpus import atomic
-from fusedvit.corpus.format import Metadata, format_fault, read_metadata, serialize
+from fusedvit.corpus.format import Metadata, format_fault, read_header, serialize
 from fusedvit.corpus.naming import output_name
 from fusedvit.corpus.recipe import Recipe
 from fusedvit.corpus.sources import Source
@@ -80,7 +80,7 @@ def _metadata_at(path: str) -> Metadata | None:
     """None if there is nothing there to keep."""
     try:
         with open(path, "rb") as file:
-            return read_metadata(file)
+            return read_header(file)
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from fusedvit.cli import main
-from fusedvit.corpus.format import read_metadata
+from fusedvit.corpus.format import read_header
 
 
 def kill_until_done(out, arguments):
@@ -30,7 +30,7 @@ def kill_until_done(out, arguments):
         run.join()
         for path in out.rglob("*.safetensors"):
             with open(path, "rb") as file:
-                assert read_metadata(file), f"{path} is partial"
+                assert read_header(file), f"{path} is partial"
         if run.exitcode >= 0:
             return kills
 
