@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,14 @@ from fusedvit.errors import CheckpointError
 from fusedvit.loader.names import QKV, stacked_name, tower_name
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
 NAMES_SHOWN = 8
 
 _RECOMPUTED = re.compile(r"rotary_pos_emb\.\w*inv_freq")
@@ -22,6 +30,12 @@ class Header(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype | str
+
+
+def read_header(file: Any, name: str) -> Header:
+    """Of a tensor in an open safetensors file."""
+    part = file.get_slice(name)
+    return Header(tuple(part.get_shape()), DTYPES.get(part.get_dtype(), part.get_dtype()))
 
 
 class Slot(NamedTuple):

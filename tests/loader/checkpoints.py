@@ -12,6 +12,7 @@ from tests.support import make_tower, toy
 CONFIG = toy(hidden_size=32, intermediate_size=40, out_hidden_size=24, num_position_embeddings=16)
 TEXT = {"model.language_model.embed_tokens.weight": torch.ones(8, 4), "lm_head.weight": torch.ones(8, 4)}
 INDEX = "model.safetensors.index.json"
+LORA_TARGET = "blocks.1.attn.proj"
 
 
 def tower_weights(config=CONFIG, seed=0, dtype=torch.float32):
@@ -53,6 +54,23 @@ def write_sharded(folder, tensors, config=None):
     weight_map = {name: shard for shard, part in shards.items() for name, _ in part}
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
+
+
+def write_lora(folder, base, **config):
+    """An adapter that adds 4 to every value of `LORA_TARGET`'s weight."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 4, "base_model_name_or_path": str(base)} | config
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    save_file(lora_factors(), folder / "adapter_model.safetensors")
+    return folder
+
+
+def lora_factors(layer=f"base_model.model.model.visual.{LORA_TARGET}"):
+    return {f"{layer}.lora_A.weight": torch.ones(2, 32), f"{layer}.lora_B.weight": torch.ones(32, 2)}
+
+
+def with_lora(weights):
+    return weights | {f"{LORA_TARGET}.weight": weights[f"{LORA_TARGET}.weight"] + 4}
 
 
 def refusal(source, **options):

@@ -76,6 +76,20 @@ def test_a_config_far_larger_than_its_weights_is_refused_briefly_and_before_allo
     assert len(message) < 2000
 
 
+def test_an_unfinished_download_is_not_filled_from_an_older_checkpoint(tmp_path):
+    write_sharded(tmp_path, tower_weights())
+    save_file(tower_weights(seed=1) | TEXT, tmp_path / "old.safetensors")
+    for shard in ("a.safetensors", "b.safetensors"):
+        (tmp_path / shard).unlink()
+    assert "has no a.safetensors" in refusal(tmp_path)
+
+
+def test_gaps_in_a_single_file_are_not_filled_from_the_shards_of_an_older_save(tmp_path):
+    weights = tower_weights()
+    del weights["merger.norm.bias"]
+    assert refusal(write(write_sharded(tmp_path, tower_weights(seed=1)), weights)).endswith("missing: merger.norm.bias")
+
+
 def test_an_absent_shard_is_named(tmp_path):
     (write_sharded(tmp_path, tower_weights()) / "a.safetensors").unlink()
     assert refusal(tmp_path).endswith("has no a.safetensors")
@@ -154,11 +168,6 @@ def test_a_path_that_is_no_checkpoint_is_told_why(tmp_path):
     assert refusal(tmp_path / "absent").endswith("no such folder")
     assert refusal(str(tmp_path / "absent")).endswith("no such folder")
     assert "give the folder" in refusal(write(tmp_path, tower_weights()) / "model.safetensors")
-
-
-def test_a_lora_adapter_is_told_to_merge(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    assert "merge it into its base model" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -4,21 +4,26 @@ import hashlib
 import json
 import shutil
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
 from huggingface_hub import constants, file_download, utils
+from safetensors.torch import save_file
 
 import fusedvit
 from tests.loader.checkpoints import (
     TEXT,
     assert_holds,
+    lora_factors,
     model_config,
     prefixed,
     refusal,
     tower_weights,
+    with_lora,
     write,
+    write_lora,
     write_sharded,
 )
 
@@ -32,11 +37,16 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         hub = self.server
+        if self.path.startswith(f"/api/models/{REPO}/tree/{FIRST}"):
+            files = [{"type": "file", "path": path.name, "size": 1, "oid": FIRST} for path in hub.main.iterdir()]
+            return self.reply(200, {}, json.dumps(files).encode())
         repo, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         commit = hub.branches.get(revision, revision)
         path = hub.root / commit / name
-        hub.requests.append((self.command, name))
+        hub.requests.append(("RANGE" if self.headers["Range"] else self.command, name))
+        if name in hub.dropped:
+            return None
         if repo != REPO or (hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"):
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         if not (hub.root / commit).is_dir():
@@ -70,6 +80,7 @@ class Hub(ThreadingHTTPServer):
         self.root, self.main = root, root / FIRST
         self.branches, self.pushed_meanwhile = {"main": FIRST}, {}
         self.token, self.forbidden, self.requests = None, set(), []
+        self.dropped = set()
 
     def downloaded_weights(self):
         return [name for method, name in self.requests if method == "GET" and name.endswith(".safetensors")]
@@ -178,6 +189,44 @@ def test_settings_that_fail_to_download_are_not_taken_for_absent(hub):
     write(hub.main, tower_weights())
     hub.forbidden = {SETTINGS}
     assert f"{SETTINGS} cannot be downloaded" in refusal(REPO)
+
+
+@pytest.mark.parametrize("name", ["video_preprocessor_config.json", "adapter_config.json"])
+def test_a_dropped_connection_is_not_taken_for_an_absent_file(name, hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between huggingface_hub's retries
+    (write(hub.main, tower_weights()) / SETTINGS).write_text("{}")
+    hub.dropped = {name}
+    assert f"{name} cannot be downloaded" in refusal(REPO)
+    hub.dropped = set()
+    assert_holds(load(), tower_weights())
+
+
+def test_beside_a_stale_index_only_the_shards_with_tower_tensors_are_downloaded(hub, go_offline):
+    for shard in list(write_sharded(hub.main, tower_weights()).glob("*.safetensors")):
+        shard.rename(shard.with_stem(f"new-{shard.stem}"))
+    assert_holds(load(), tower_weights())
+    assert hub.downloaded_weights() == ["new-a.safetensors", "new-b.safetensors"]
+    go_offline()
+    assert_holds(load(), tower_weights())
+
+
+@pytest.mark.parametrize("merged_copy", [False, True])
+def test_an_adapter_is_added_to_the_base_and_revision_that_it_names(merged_copy, hub, go_offline):
+    write(hub.root / SECOND, tower_weights())
+    hub.branches["base"] = SECOND
+    write_lora(hub.main, REPO, revision="base")
+    if merged_copy:  # transformers does not read it, so the adapter is not added twice
+        write(hub.main, with_lora(tower_weights()))
+    assert_holds(load(), with_lora(tower_weights()))
+    assert hub.downloaded_weights() == ["adapter_model.safetensors", "model.safetensors"]
+    go_offline()
+    assert_holds(load(), with_lora(tower_weights()))
+
+
+def test_a_model_whose_adapter_spares_the_tower_needs_no_base(hub, tmp_path):
+    write_lora(write(hub.main, tower_weights()), tmp_path / "gone")
+    save_file(lora_factors("base_model.model.lm_head"), hub.main / "adapter_model.safetensors")
+    assert_holds(load(), tower_weights())
 
 
 def test_offline_mode_reads_the_cache_and_sends_nothing(hub, go_offline):

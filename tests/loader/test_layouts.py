@@ -91,6 +91,26 @@ def test_a_single_file_wins_over_a_stale_index(tmp_path):
     assert_holds(load(write(tmp_path, tower_weights())), tower_weights())
 
 
+@pytest.mark.parametrize("share", [0, 5])
+def test_a_tower_in_a_file_that_only_the_index_names_loads(share, tmp_path):
+    items = list(prefixed(tower_weights()).items())
+    files = {"model.safetensors": TEXT | dict(items[:share]), "model-visual.safetensors": dict(items[share:])}
+    write(tmp_path, files["model.safetensors"])
+    save_file(files["model-visual.safetensors"], tmp_path / "model-visual.safetensors")
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {name: file for file in files for name in files[file]}}))
+    assert_holds(load(tmp_path), tower_weights())
+
+
+@pytest.mark.parametrize(
+    "renames", [{"a": "1"}, {"a": "1", "b": "2", "text": "3"}, {"a": "1", "text": "a"}], ids=["one", "all", "moved"]
+)
+def test_shards_load_beside_an_index_that_a_conversion_left_behind(renames, tmp_path):
+    write_sharded(tmp_path, prefixed(tower_weights()))
+    for old, new in renames.items():
+        (tmp_path / f"{old}.safetensors").rename(tmp_path / f"{new}.safetensors")
+    assert_holds(load(tmp_path), tower_weights())
+
+
 def test_a_stored_rotary_buffer_is_ignored(tmp_path):
     stored = tower_weights() | {"rotary_pos_emb.inv_freq": torch.ones(4)}
     assert_holds(load(write(tmp_path, prefixed(stored))), tower_weights())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fusedvit.loader import meta_parameters
-from fusedvit.loader.shards import UNMAPPED
+from fusedvit.loader.files import UNMAPPED
 from fusedvit.vit.synthetic import TOWERS
 from fusedvit.vit.tower import Tower
 from tests.loader.checkpoints import model_config, prefixed, write_sharded
