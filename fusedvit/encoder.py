@@ -1,6 +1,7 @@
 """The public encoder: a tower that also knows files and checkpoints."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,10 +33,27 @@ class Encoder(Tower):
         min_pixels: int | None = None,
         max_pixels: int | None = None,
         fps: float | None = None,
+        max_video_pixels: int | None = None,
+        num_frames: int | None = None,
+        dpi: float | None = None,
+        animations_as_video: bool | None = None,
+        on_error: Callable[[InputError], object] | None = None,
     ) -> VisionOutput:
-        """Encode pictures, then videos: paths, bytes, PIL images, arrays or tensors. Options override the settings."""
-        preprocessing = self.preprocessing.override(min_pixels=min_pixels, max_pixels=max_pixels, fps=fps)
-        return media.encode(self, preprocessing, images, videos)
+        """Encode pictures, then videos: paths, bytes, PIL images, arrays or tensors. Options override the settings.
+
+        A PDF, TIFF, tar or Parquet file among the images gives one item for each page or member. An item that cannot
+        be read raises `InputError`, unless `on_error` is given: that gets the error, and the rest go on.
+        """
+        preprocessing = self.preprocessing.override(
+            min_pixels,
+            max_pixels,
+            fps,
+            max_video_pixels=max_video_pixels,
+            num_frames=num_frames,
+            dpi=dpi,
+            animations_as_video=animations_as_video,
+        )
+        return media.encode(self, preprocessing, images, videos, on_error)
 
     def warmup(self, normalization: Normalization | None = None) -> Self:
         """Compile, check and capture all that later calls need, `encode` included."""

@@ -1,6 +1,5 @@
 """All that decides an output besides its source: the weights and the settings."""
 
-import dataclasses
 import hashlib
 import json
 from typing import NamedTuple
@@ -23,7 +22,7 @@ class Recipe(NamedTuple):
     def of(cls, encoder: Encoder) -> "Recipe":
         def describe(settings: ImageSettings) -> str:
             dtype = str(encoder.dtype).removeprefix("torch.")
-            return json.dumps(dataclasses.asdict(settings) | {"dtype": dtype}, sort_keys=True)
+            return json.dumps(settings.describe() | {"dtype": dtype}, sort_keys=True)
 
         return cls(_digest(encoder), describe(encoder.preprocessing.image), describe(encoder.preprocessing.video))
 
@@ -38,6 +37,6 @@ def _digest(encoder: Encoder) -> str:
         return hashlib.sha256(weight.cpu().reshape(-1).view(torch.uint8).numpy().data).digest()
 
     total = hashlib.sha256(json.dumps(encoder.config.to_dict(), sort_keys=True).encode())
-    for part in prefetch(digest, (weight for _, weight in sorted(encoder.state_dict().items()))):
+    for part in prefetch(digest, [weight for _, weight in sorted(encoder.state_dict().items())]):
         total.update(part)
     return total.hexdigest()

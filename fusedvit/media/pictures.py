@@ -3,22 +3,28 @@
 import contextlib
 import io
 import struct
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
 
 from fusedvit.errors import InputError
 from fusedvit.media.arrays import ARRAYS, array_pixels, on_white, to_bytes
-from fusedvit.media.limits import check_count, check_size
-from fusedvit.media.sources import FILES, lock_for, open_file
+from fusedvit.media.limits import check_size
+from fusedvit.media.sources import FILES, lock_for, open_file, require
+from fusedvit.media.tiff import page_numbers
 
 IMAGE_SUFFIXES = frozenset({
-    ".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".ico", ".j2k", ".jfif", ".jp2", ".jpe", ".jpeg",
-    ".jpg", ".jxl", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
+    ".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".ico", ".j2k", ".jfif", ".jp2", ".jpe",
+    ".jpeg", ".jpg", ".jxl", ".mpo", ".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp",
 })  # fmt: skip
 # Not all that Pillow knows: for EPS it would run Ghostscript. HEIF and JXL are there once a plugin registers them.
 FORMATS = ("PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "JPEG2000", "PPM", "ICO", "HEIF", "JXL")
+ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # the further pictures of an MPO or HEIF file are views and depth maps
+HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 EXIF_TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,68 +35,94 @@ EXIF_TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 STRIP_PIXELS = 1 << 16
+Allocate = Callable[[int, int], np.ndarray]  # from a height and a width to uninitialised pixels
+
+
+class Picture(NamedTuple):
+    """A picture whose header has been read."""
+
+    decode: Callable[[Allocate], np.ndarray]  # a decoder that can write into given memory asks the argument for it
+    animation: Image.Image | None = None  # the file, if it has further frames
 
 
 def read_picture(source: Any) -> np.ndarray:
     """The result may share memory with an array or tensor `source`, and may be read-only."""
-    if isinstance(source, ARRAYS):
-        return array_pixels(source)
-    if isinstance(source, Image.Image):
-        return image_pixels(source)
-    if not isinstance(source, FILES):
-        raise InputError(f"expected a path, bytes, PIL image, array or tensor, not {type(source).__name__}")
-    with open_file(source) as file:
-        image = open_image(file)
-        if image is None:
-            raise InputError("not a picture in a supported format (HEIC and JPEG XL need their Pillow plugins)")
-        if image.format == "TIFF" and len(pages := tiff_pages(image)) > 1:
-            raise InputError(f"it has {len(pages)} pages: pass images=ImageSequence.Iterator(Image.open(file))")
-        if image.format == "JPEG" and image.mode == "RGB" and _exif_turn(image) is None:
-            check_size(image.height, image.width)
-            # The same libjpeg-turbo pixels, decoded straight into the array: a third less host time for a photograph.
-            # It refuses any flaw, so Pillow judges those files, and serves a bare checkout that lacks the package.
-            with contextlib.suppress(ValueError, ImportError):
-                import simplejpeg
+    with open_picture(source) as picture:
+        return picture.decode(new_pixels)
 
-                file.seek(0)
-                return simplejpeg.decode_jpeg(file.read(), strict=True)
-        return image_pixels(image)
+
+def new_pixels(height: int, width: int) -> np.ndarray:
+    return np.empty((height, width, 3), np.uint8)
+
+
+@contextlib.contextmanager
+def open_picture(source: Any) -> Iterator[Picture]:
+    if isinstance(source, ARRAYS):
+        yield Picture(lambda _: array_pixels(source))
+    elif isinstance(source, Image.Image):
+        yield Picture(partial(image_pixels, source))
+    elif isinstance(source, FILES):
+        with open_file(source) as file:
+            yield _from_file(file)
+    else:
+        raise InputError(f"expected a path, bytes, PIL image, array or tensor, not {type(source).__name__}")
+
+
+def _from_file(file: BinaryIO) -> Picture:
+    image = open_image(file)
+    if image is None:
+        raise InputError("not a picture in a supported format (JPEG XL needs its Pillow plugin)")
+    if image.format == "JPEG":
+        return Picture(partial(_jpeg_pixels, image, file))
+    if image.format == "TIFF":
+        first, *others = list(islice(page_numbers(image), 2)) or [0]
+        if others:
+            raise InputError("it has several pages: pass it by itself to encode(images=...) or media.members")
+        image.seek(first)
+    is_animated = image.format in ANIMATED and getattr(image, "is_animated", False)
+    return Picture(partial(image_pixels, image), image if is_animated else None)
+
+
+def _jpeg_pixels(image: Image.Image, file: BinaryIO, allocate: Allocate) -> np.ndarray:
+    if image.mode == "RGB" and _exif_turn(image) is None:
+        check_size(image.height, image.width)
+        # The same libjpeg-turbo pixels, decoded straight into the array: a third less host time for a photograph.
+        # It refuses any flaw, so Pillow judges those files, and serves a bare checkout that lacks the package.
+        with contextlib.suppress(ValueError, ImportError):
+            import simplejpeg
+
+            file.seek(0)
+            pixels = allocate(image.height, image.width)
+            simplejpeg.decode_jpeg(file.read(), buffer=pixels, strict=True)
+            return pixels
+    return image_pixels(image, allocate)
 
 
 def open_image(file: BinaryIO) -> Image.Image | None:
     """Read a picture's header. None if the file is something else."""
-    is_jpeg = file.read(3) == b"\xff\xd8\xff"
+    head = file.read(12)
     file.seek(0)
-    if is_jpeg:  # `Image.open` would refuse a 200-megapixel photograph, by a global limit that is not ours to move
+    if head.startswith(b"\xff\xd8\xff"):
+        # `Image.open` would refuse a 200-megapixel photograph, by a global limit that is not ours to move.
         return JpegImagePlugin.JpegImageFile(file)
     Image.init()
     try:
         return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
     except UnidentifiedImageError:
-        return None
+        if head[4:8] != b"ftyp" or head[8:] not in HEIC_BRANDS:
+            return None
+    file.seek(0)
+    return require("pi_heif", "HEIC", "heic", "pi-heif-decoder").HeifImageFile(file)  # registering it would be global
 
 
-def tiff_pages(image: Any) -> list[int]:
-    """Seek to the first page, and number those that are not thumbnails or masks of another."""
-    check_count(image.n_frames)
-    pages = []
-    for number in range(image.n_frames):
-        image.seek(number)
-        if not image.tag_v2.get(ExifTags.Base.NewSubfileType, 0) & 0b101:
-            pages.append(number)
-    pages = pages or [0]
-    image.seek(pages[0])
-    return pages
-
-
-def image_pixels(image: Image.Image) -> np.ndarray:
+def image_pixels(image: Image.Image, allocate: Allocate = new_pixels) -> np.ndarray:
     """The current frame of a PIL image, which is left as it is."""
     check_size(image.height, image.width)
     with lock_for(image):
         image.load()  # first, since loading a TIFF applies its orientation and drops the tag
         turn = _exif_turn(image)
     image = _to_rgb(image)
-    return _export(image if turn is None else image.transpose(turn))
+    return _export(image if turn is None else image.transpose(turn), allocate)
 
 
 def _exif_turn(image: Image.Image) -> Image.Transpose | None:
@@ -132,10 +164,10 @@ def _printed(image: Image.Image, profile: bytes) -> Image.Image:
     return inks.apply(image)
 
 
-def _export(image: Image.Image) -> np.ndarray:
+def _export(image: Image.Image, allocate: Allocate) -> np.ndarray:
     """`np.asarray`, by strips that stay in cache. On a whole image it makes two full-size copies."""
     width, height = image.size
-    pixels = np.empty((height, width, 3), np.uint8)
+    pixels = allocate(height, width)
     rows = max(1, STRIP_PIXELS // width)
     for top in range(0, height, rows):
         pixels[top : top + rows] = np.asarray(image.crop((0, top, width, min(top + rows, height))))

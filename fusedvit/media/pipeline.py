@@ -7,56 +7,91 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from fusedvit.errors import InputError
 from fusedvit.media.arrays import ARRAYS
-from fusedvit.media.prepare import Prepared, prepare_image, prepare_video
+from fusedvit.media.containers import Member, members
+from fusedvit.media.prepare import Prepared
 from fusedvit.media.settings import ImageSettings, Preprocessing
-from fusedvit.media.sources import FILES, blame, open_file
+from fusedvit.media.sources import FILES, blame, broken, holding, is_out_of_memory, name_of, open_file
 from fusedvit.vit.output import VisionOutput
 from fusedvit.vit.tower import Tower
 
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_WORKERS = 16
+STABLE = (Sequence, *ARRAYS)  # all their items exist at once
+REUSABLE = (Image.Image, io.BufferedIOBase, io.RawIOBase, *ARRAYS)
 
 
-def encode(tower: Tower, preprocessing: Preprocessing, images: Any = None, videos: Any = None) -> VisionOutput:
-    """Encode the images, then the videos. Each argument is one item or an iterable of them."""
-    jobs = chain(
-        _jobs(prepare_image, preprocessing, "images", _items(images, 3)),
-        _jobs(prepare_video, preprocessing, "videos", [videos] if _is_frame_list(videos) else _items(videos, 4)),
-    )
-    with closing(prefetch(lambda job: job(), jobs)) as prepared:
-        parts = [encode_prepared(tower, batch) for batch in batches(prepared, tower.runtime.options.token_budget)]
+def encode(
+    tower: Tower,
+    preprocessing: Preprocessing,
+    images: Any = None,
+    videos: Any = None,
+    on_error: Callable[[InputError], object] | None = None,
+) -> VisionOutput:
+    """Encode the images, then the videos. Each argument is one item or an iterable of them.
+
+    With `on_error`, an item that cannot be read is handed to it, in order, and left out.
+    """
+    pin = tower.device.type == "cuda"
+
+    def prepare(member: Member) -> Prepared | InputError:
+        try:
+            return member.prepare(preprocessing, pin=pin)
+        except InputError as error:
+            return error
+
+    clips = [videos] if _is_frame_list(videos) else _items(videos, 4)
+    waiting = chain(_members(_items(images, 3), "images"), _members(clips, "videos"))
+    first = list(islice(waiting, 2))
+    # Starting a thread for a lone item would only add to its latency.
+    results = prefetch(prepare, chain(first, waiting)) if len(first) > 1 else (prepare(member) for member in first)
+    with closing(results):
+        budget = tower.runtime.options.token_budget
+        parts = [encode_prepared(tower, batch) for batch in batches(_readable(results, on_error), budget)]
     return VisionOutput.join(parts) if parts else encode_prepared(tower, [])
 
 
 def encode_prepared(tower: Tower, items: Sequence[Prepared]) -> VisionOutput:
-    """One upload and one pass for each run of items that share a normalisation."""
+    """One pass for each run of items that share a normalisation. Raises `MemoryError` if the host has too little."""
     if not items:
         return tower.forward_frames([], ImageSettings().normalization)
     for settings in {item.settings for item in items}:
         settings.check_fits(tower.config)
     runs = groupby(items, lambda item: item.normalization)
-    output = VisionOutput.join([tower.forward_frames([item.frames for item in run], norm) for norm, run in runs])
+    try:
+        output = VisionOutput.join([tower.forward_frames([item.frames for item in run], norm) for norm, run in runs])
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        patches = sum(item.patches for item in items)
+        raise MemoryError(f"there is not enough free memory to encode {patches:,} patches: lower max_pixels") from error
     times = tuple(item.timestamps for item in items)
     return replace(output, timestamps=times) if any(times) else output
 
 
 def prefetch(function: Callable[[T], R], iterable: Iterable[T], workers: int | None = None) -> Generator[R, None, None]:
-    """`map` in a thread pool: in order, and at most two items a worker ahead. Closing it drops what has not begun."""
+    """`map` in a thread pool: in order, and at most two items a worker ahead. Closing it drops what has not begun.
+
+    From an iterator, `function` gets a copy of each PIL image, array, tensor or open file.
+    """
     workers = workers or min(MAX_WORKERS, _cores())
     pool = ThreadPoolExecutor(workers, thread_name_prefix="fusedvit-media")
     pending: deque[Future[R]] = deque()
+    is_stable = isinstance(iterable, STABLE)
     try:
-        for item in iterable:
+        for number, item in enumerate(iterable):
+            if not is_stable and isinstance(item, REUSABLE):
+                with blame(item, f"item {number}"):
+                    item = _snapshot(item)
             pending.append(pool.submit(function, item))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
@@ -86,13 +121,30 @@ def batches(
         yield batch
 
 
-def _jobs(
-    prepare: Callable[..., Prepared], preprocessing: Preprocessing, argument: str, sources: Iterable[Any]
-) -> Iterator[Callable[[], Prepared]]:
-    is_stable = isinstance(sources, (Sequence, *ARRAYS))
+def _readable(
+    results: Iterable[Prepared | InputError], on_error: Callable[[InputError], object] | None
+) -> Iterator[Prepared]:
+    for result in results:
+        if isinstance(result, Prepared):
+            yield result
+        elif on_error is None:
+            raise result
+        else:
+            on_error(result)
+
+
+def _members(sources: Iterable[Any], argument: str) -> Iterator[Member]:
+    is_stable = isinstance(sources, STABLE)
     for number, source in enumerate(sources):
-        label = f"{argument}[{number}]"
-        yield partial(prepare, source if is_stable else _snapshot(source, label), preprocessing, label)
+        label = name_of(source) or f"{argument}[{number}]"
+        if argument == "images" and isinstance(source, FILES):
+            yield from members(source, label)
+            continue
+        try:
+            load = holding(source if is_stable else _snapshot(source))
+        except Exception as error:
+            load = broken(error)
+        yield Member(0, None, label, load, is_video=argument == "videos")
 
 
 def _items(given: Any, dimensions: int) -> Iterable[Any]:
@@ -109,14 +161,15 @@ def _is_frame_list(videos: Any) -> bool:
     return isinstance(first, Image.Image) or (isinstance(first, ARRAYS) and first.ndim < 4)
 
 
-def _snapshot(source: Any, label: str) -> Any:
+def _snapshot(source: Any) -> Any:
     """An iterator may seek, refill or close what it yielded before a worker gets to read it."""
-    with blame(source, label):
-        if isinstance(source, Tensor):
-            return source.detach().to("cpu", copy=True)
-        if isinstance(source, io.IOBase):
-            return open_file(source)
-        return source.copy() if isinstance(source, Image.Image | np.ndarray) else source
+    if isinstance(source, Tensor):
+        return source.detach().clone()
+    if isinstance(source, io.IOBase):
+        copy: Any = open_file(source)
+        copy.name = name_of(source)
+        return copy
+    return source.copy() if isinstance(source, Image.Image | np.ndarray) else source
 
 
 def _cores() -> int:

@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedvit.kernels.inputs import Normalization
 from fusedvit.media.limits import check_resized
-from fusedvit.media.pictures import read_picture
-from fusedvit.media.settings import FILTERS, ImageSettings, Preprocessing
+from fusedvit.media.pictures import Picture, open_picture
+from fusedvit.media.resize import resize
+from fusedvit.media.settings import FILTERS, ImageSettings, Preprocessing, VideoSettings
 from fusedvit.media.sizing import image_size, padded_count, video_size
 from fusedvit.media.sources import blame
-from fusedvit.media.videos import read_video
+from fusedvit.media.videos import Clip, animation, read_video
 from fusedvit.vit.output import Timestamps
+
+MAX_PINNED_BYTES = 1 << 27  # PyTorch keeps pinned blocks for reuse, so a rare huge one would be held for ever
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +26,12 @@ class Prepared:
     """One image or video, ready to upload."""
 
     frames: Tensor
-    """uint8 `[frames, height, width, 3]` on the CPU. An image is one frame, and may be a view of the caller's array."""
+    """uint8 `[frames, height, width, 3]` on the CPU. An image is one frame."""
     settings: ImageSettings
     timestamps: Timestamps | None = None
     """Of each temporal slice, in seconds. None for an image."""
+    is_first_frame: bool = False
+    """The file is an animation, and its other frames were left out. See `Preprocessing.animations_as_video`."""
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -44,42 +48,60 @@ class Prepared:
         return self.settings.normalization
 
 
-def prepare_image(source: Any, preprocessing: Preprocessing, label: str = "image") -> Prepared:
-    """From a path, bytes, binary file, PIL image, array or tensor. Errors call a source with no name `label`."""
+def prepare_image(source: Any, preprocessing: Preprocessing, label: str = "image", *, pin: bool = False) -> Prepared:
+    """From a path, bytes, binary file, PIL image, array or tensor. Errors call a source with no name `label`.
+
+    With `pin`, for a tower on CUDA, the frames are left in pinned memory, from which they upload without a copy.
+    """
     settings = preprocessing.image
-    with blame(source, label):
-        pixels = read_picture(source)
-        size = image_size(pixels.shape[0], pixels.shape[1], settings)
-        check_resized(1, *size)
-    return Prepared(_resize(pixels, size, settings), settings)
+    with blame(source, label), open_picture(source) as picture:
+        if picture.animation and preprocessing.animations_as_video:
+            return _from_clip(animation(picture.animation, preprocessing.video), preprocessing.video, pin)
+        return Prepared(_still(picture, settings, pin), settings, is_first_frame=picture.animation is not None)
 
 
-def prepare_video(source: Any, preprocessing: Preprocessing, label: str = "video") -> Prepared:
+def prepare_video(source: Any, preprocessing: Preprocessing, label: str = "video", *, pin: bool = False) -> Prepared:
     """From a path, bytes or binary file, which is sampled, or from a list, array or tensor of sampled frames."""
-    settings = preprocessing.video
-    with blame(source, label), read_video(source, settings) as clip:
-        count, padded = len(clip.times), padded_count(len(clip.times), settings)
-        for number, pixels in zip(range(count), clip.frames, strict=True):
-            if number == 0:
-                size = video_size(count, *_displayed(pixels, clip.pixel_aspect()), settings)
-                check_resized(padded, *size)
-                frames = np.empty((padded, *size, 3), np.uint8)
-            frames[number] = _resize(pixels, size, settings).numpy()
-    frames[count:] = frames[count - 1]
+    with blame(source, label), read_video(source, preprocessing.video) as clip:
+        return _from_clip(clip, preprocessing.video, pin)
+
+
+def _still(picture: Picture, settings: ImageSettings, pin: bool) -> Tensor:
+    decoded: Tensor | None = None
+
+    def allocate(height: int, width: int) -> np.ndarray:
+        nonlocal decoded
+        decoded = _empty(1, height, width, pin)
+        return decoded.numpy()[0]
+
+    pixels = picture.decode(allocate)
+    size = image_size(pixels.shape[0], pixels.shape[1], settings)
+    if decoded is not None and pixels.shape[:2] == size:
+        return decoded
+    frames = _empty(1, *size, pin)
+    resize(pixels, frames.numpy()[0], FILTERS[settings.resample])
+    return frames
+
+
+def _from_clip(clip: Clip, settings: VideoSettings, pin: bool) -> Prepared:
+    count, padded = len(clip.times), padded_count(len(clip.times), settings)
+    for number, pixels in zip(range(count), clip.frames, strict=True):
+        if number == 0:
+            frames = _empty(padded, *video_size(count, *_displayed(pixels, clip.pixel_aspect()), settings), pin)
+            array = frames.numpy()
+        resize(pixels, array[number], FILTERS[settings.resample])
+    array[count:] = array[count - 1]
     slices = np.pad(clip.times, (0, padded - count), mode="edge").reshape(-1, settings.temporal_patch_size)
-    return Prepared(torch.from_numpy(frames), settings, tuple(((slices[:, 0] + slices[:, -1]) / 2).tolist()))
+    return Prepared(frames, settings, tuple(((slices[:, 0] + slices[:, -1]) / 2).tolist()))
+
+
+def _empty(count: int, height: int, width: int, pin: bool) -> Tensor:
+    check_resized(count, height, width)
+    pin = pin and count * height * width * 3 <= MAX_PINNED_BYTES
+    return torch.empty((count, height, width, 3), dtype=torch.uint8, device="cpu", pin_memory=pin)
 
 
 def _displayed(pixels: np.ndarray, pixel_aspect: float) -> tuple[int, int]:
     """Height and width in square pixels, stretching one side so that no detail is lost."""
     height, width, _ = pixels.shape
     return round(height / min(pixel_aspect, 1)), round(width * max(pixel_aspect, 1))
-
-
-def _resize(pixels: np.ndarray, size: tuple[int, int], settings: ImageSettings) -> Tensor:
-    """`[1, height, width, 3]`. Channels stay last in memory, which is the layout of PyTorch's vectorised kernel."""
-    frame = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None]
-    if pixels.shape[:2] == size:
-        return frame
-    resized = F.interpolate(frame.permute(0, 3, 1, 2), size, mode=FILTERS[settings.resample], antialias=True)
-    return resized.permute(0, 2, 3, 1).contiguous()

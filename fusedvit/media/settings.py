@@ -19,6 +19,7 @@ IMAGE_FILE, VIDEO_FILE, JOINT_FILE = SETTINGS_FILES = (
     "processor_config.json",
 )
 FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
+DEFAULT_DPI = 144.0  # 10-point type is 20 pixels high, and an A4 page is 1,961 tokens
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,12 @@ class ImageSettings:
             given |= {"image_mean": 0, "image_std": 1}
         return cls(**{item.name: given[item.name] for item in fields(cls) if item.name in given})
 
+    def describe(self) -> dict[str, Any]:
+        """The fields that are set, as JSON. Compare this, which stays the same when a version adds an optional one."""
+        return {name: list(x) if isinstance(x, tuple) else x for name, x in _present(asdict(self)).items()}
+
     def to_dict(self) -> dict[str, Any]:
-        values = {name: list(value) if isinstance(value, tuple) else value for name, value in asdict(self).items()}
+        values = self.describe()
         values["size"] = {"shortest_edge": values.pop("min_pixels"), "longest_edge": values.pop("max_pixels")}
         return values
 
@@ -80,6 +85,8 @@ class ImageSettings:
             value = getattr(self, item.name)
             if item.type in (int, float):
                 object.__setattr__(self, item.name, _positive(item.name, value, item.type))
+            elif item.default is None:
+                object.__setattr__(self, item.name, None if value is None else _positive(item.name, value, int))
             elif item.type is not bool:
                 object.__setattr__(self, item.name, _per_channel(item.name, value))
         if min(self.image_std) <= 0:
@@ -102,21 +109,39 @@ class VideoSettings(ImageSettings):
     cap_pixels_per_frame: bool = False
     max_video_tokens: int = 768
     qwen2_rules: bool = False  # Qwen3-Omni keeps Qwen2-VL's video processor, which sizes a frame as it does an image
+    num_frames: int | None = None  # sampled from a file of any length, in place of `fps`
+    # A caller's bounds of the kind that the processor lacks: on a frame, or under `qwen2_rules` on the sum.
+    min_frame_pixels: int | None = None
+    max_frame_pixels: int | None = None
+    max_total_pixels: int | None = None
+
+    def with_frame_area(self, min_pixels: int | None, max_pixels: int | None) -> Self:
+        if self.qwen2_rules:
+            return self.with_area(min_pixels, max_pixels)
+        low, high = min_pixels or self.min_frame_pixels, max_pixels or self.max_frame_pixels
+        return replace(self, min_frame_pixels=low, max_frame_pixels=high and max(high, min_pixels or 0))
+
+    def with_total_area(self, max_pixels: int) -> Self:
+        return replace(self, max_total_pixels=max_pixels) if self.qwen2_rules else self.with_area(None, max_pixels)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         kind = str(values.get("video_processor_type") or values.get("processor_class"))
-        return super().from_dict({**values, "qwen2_rules": kind.startswith(("Qwen2VL", "Qwen3Omni"))})
+        qwen2_rules = kind.startswith(("Qwen2VL", "Qwen3Omni"))
+        # Qwen3-VL's video processor reads only `size`. These two keys are a picture's bounds.
+        unread = {} if qwen2_rules else {"min_pixels": None, "max_pixels": None}
+        return super().from_dict({**values, **unread, "qwen2_rules": qwen2_rules})
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()
         values["video_processor_type"] = f"Qwen{2 if values.pop('qwen2_rules') else 3}VLVideoProcessor"
-        return values
+        return values | ({"fps": None} if self.num_frames else {})  # transformers refuses to have both
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.max_frames > MAX_FRAMES:
-            raise InputError(f"max_frames={self.max_frames} is over the limit of {MAX_FRAMES:,}")
+        for name in ("max_frames", "num_frames"):
+            if (getattr(self, name) or 0) > MAX_FRAMES:
+                raise InputError(f"{name}={getattr(self, name)} is over the limit of {MAX_FRAMES:,}")
 
 
 @dataclass(frozen=True)
@@ -125,6 +150,10 @@ class Preprocessing:
 
     image: ImageSettings = field(default_factory=ImageSettings)
     video: VideoSettings = field(default_factory=VideoSettings)
+    dpi: float = DEFAULT_DPI
+    """At which a PDF's pages are drawn, before they are resized like any picture."""
+    animations_as_video: bool = False
+    """Whether an animated picture file among the images is sampled as a video, or gives its first frame."""
 
     @classmethod
     def from_files(cls, files: Mapping[str, Any], config: VisionConfig | None = None) -> "Preprocessing":
@@ -145,11 +174,33 @@ class Preprocessing:
         return {IMAGE_FILE: image, VIDEO_FILE: self.video.to_dict()}
 
     def override(
-        self, min_pixels: int | None = None, max_pixels: int | None = None, fps: float | None = None
+        self,
+        min_pixels: int | None = None,
+        max_pixels: int | None = None,
+        fps: float | None = None,
+        *,
+        max_video_pixels: int | None = None,
+        num_frames: int | None = None,
+        dpi: float | None = None,
+        animations_as_video: bool | None = None,
     ) -> "Preprocessing":
-        """These settings with a caller's choices, for images and videos alike. None keeps a value."""
-        video = self.video if fps is None else replace(self.video, fps=fps)
-        return Preprocessing(self.image.with_area(min_pixels, max_pixels), video.with_area(min_pixels, max_pixels))
+        """These settings with a caller's choices. None keeps a value.
+
+        `min_pixels` and `max_pixels` bound each picture and each frame, and `max_video_pixels` the sum over a video's
+        frames. `fps` and `num_frames` each replace the other.
+        """
+        image, video = self.image, self.video
+        if min_pixels is not None or max_pixels is not None:
+            image, video = image.with_area(min_pixels, max_pixels), video.with_frame_area(min_pixels, max_pixels)
+        if max_video_pixels is not None:
+            video = video.with_total_area(_positive("max_video_pixels", max_video_pixels, int))
+        if fps is not None and num_frames is not None:
+            raise InputError("fps and num_frames each say how many frames to take: pass only one")
+        if fps is not None or num_frames is not None:
+            video = replace(video, fps=video.fps if fps is None else fps, num_frames=num_frames)
+        dpi = self.dpi if dpi is None else _positive("dpi", dpi, float)
+        as_video = self.animations_as_video if animations_as_video is None else bool(animations_as_video)
+        return Preprocessing(image, video, dpi, as_video)
 
 
 def _patch_sizes(config: VisionConfig) -> dict[str, Any]:

@@ -13,15 +13,22 @@ def image_size(height: int, width: int, settings: ImageSettings) -> tuple[int, i
 
 
 def video_size(frames: int, height: int, width: int, settings: VideoSettings) -> tuple[int, int]:
-    if settings.qwen2_rules:
-        return image_size(height, width, settings)
     factor, low, high = settings.factor, settings.min_pixels, settings.max_pixels
+    padded = padded_count(frames, settings)
+    if settings.qwen2_rules:
+        high = min(high, max(1, (settings.max_total_pixels or padded * high) // padded))
+        return _fit(1, height, width, factor, min(low, high), high)
     if settings.cap_pixels_per_frame:
         high = frames * max(min(settings.max_video_tokens * factor**2, high // frames), int(low * 1.05))
+    if settings.min_frame_pixels:
+        low = min(padded * settings.min_frame_pixels, high)
+    if settings.max_frame_pixels:
+        high = min(padded * settings.max_frame_pixels, high)
+        low = min(low, high)
     if min(height, width) < factor:
         scale = factor / min(height, width)
         height, width = int(height * scale), int(width * scale)
-    return _fit(padded_count(frames, settings), height, width, factor, low, high)
+    return _fit(padded, height, width, factor, low, high)
 
 
 def padded_count(frames: int, settings: ImageSettings) -> int:
@@ -30,9 +37,12 @@ def padded_count(frames: int, settings: ImageSettings) -> int:
 
 
 def sample(total: int, rate: float, settings: VideoSettings) -> list[int]:
-    """Evenly spaced, distinct indexes into a clip of `total` frames that plays at `rate` frames a second."""
+    """Evenly spaced indexes into a clip of `total` frames that plays at `rate` frames a second."""
     count = min(max(int(total / rate * settings.fps), settings.min_frames), settings.max_frames, total)
+    count = settings.num_frames or count
     if settings.qwen2_rules:  # whole temporal patches, stepping from the first frame in float32
+        if settings.num_frames:
+            count = min(max(1, round(count / settings.temporal_patch_size) * settings.temporal_patch_size), total)
         count = count - count % settings.temporal_patch_size or count
         return torch.arange(0, total, total / count, dtype=torch.float32, device="cpu").int().tolist()[:count]
     return np.linspace(0, total - 1, count).round().astype(int).tolist()

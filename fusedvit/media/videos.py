@@ -1,7 +1,9 @@
 """One video, from any source, as the frames to encode and their times."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -9,11 +11,12 @@ from PIL import Image, ImageSequence
 
 from fusedvit.errors import InputError
 from fusedvit.media.arrays import ARRAYS
-from fusedvit.media.limits import check_count, check_size
-from fusedvit.media.pictures import image_pixels, open_image, read_picture, tiff_pages
+from fusedvit.media.limits import MAX_FRAMES, check_count, check_size
+from fusedvit.media.pictures import image_pixels, open_image, read_picture
 from fusedvit.media.settings import VideoSettings
 from fusedvit.media.sizing import sample
-from fusedvit.media.sources import FILES, blame, open_file
+from fusedvit.media.sources import FILES, blame, open_file, require
+from fusedvit.media.tiff import page_numbers
 
 VIDEO_SUFFIXES = frozenset({
     ".3g2", ".3gp", ".asf", ".avi", ".flv", ".h264", ".h265", ".hevc", ".m2ts", ".m4v", ".mkv", ".mov",
@@ -34,7 +37,7 @@ def read_video(source: Any, settings: VideoSettings) -> Iterator[Clip]:
         return
     with open_file(source) as file:
         image = open_image(file)
-        yield _footage(file, settings) if image is None else _animation(image, settings)
+        yield _footage(file, settings) if image is None else animation(image, settings)
 
 
 def _already_sampled(frames: Any, settings: VideoSettings) -> Clip:
@@ -58,11 +61,12 @@ def _of_one_size(frames: Any) -> Iterator[np.ndarray]:
         yield frame
 
 
-def _animation(image: Image.Image, settings: VideoSettings) -> Clip:
+def animation(image: Image.Image, settings: VideoSettings) -> Clip:
     """Pillow reads these: FFmpeg knows no animated WebP, and sees one page of a TIFF."""
     check_size(image.height, image.width)
     if image.format == "TIFF":
-        numbers = tiff_pages(image)
+        numbers = list(islice(page_numbers(image), MAX_FRAMES + 1)) or [0]
+        check_count(len(numbers))
         times = [place / settings.fps for place in range(len(numbers))]
     else:
         check_count(getattr(image, "n_frames", 1))
@@ -78,10 +82,9 @@ def _milliseconds(frame: Image.Image) -> float:
 
 
 def _footage(file: BinaryIO, settings: VideoSettings) -> Clip:
-    try:
-        from fusedvit.media.footage import Footage
-    except ModuleNotFoundError as error:
-        raise InputError("reading video files needs PyAV: pip install av") from error
-    footage = Footage(file)
+    footage = require("fusedvit.media.footage", "video files", "video", "av").Footage(file)
     numbers = sample(len(footage.times), footage.rate, settings)
-    return Clip(footage.frames(numbers), footage.times[numbers].tolist(), lambda: footage.pixel_aspect)
+    repeats = Counter(numbers)  # `num_frames` may ask for more than there are
+    distinct = zip(footage.frames(list(repeats)), repeats.values(), strict=True)
+    frames = (frame for frame, count in distinct for _ in range(count))
+    return Clip(frames, footage.times[numbers].tolist(), lambda: footage.pixel_aspect)

@@ -9,8 +9,9 @@ import pytest
 import torch
 from PIL import Image
 
+from fusedvit import InputError
 from fusedvit.kernels import twins
-from fusedvit.media import Preprocessing, prepare_image, prepare_video
+from fusedvit.media import Preprocessing, members, prepare_image, prepare_video
 from fusedvit.vit import plan
 from tests.support import TOY
 
@@ -98,3 +99,24 @@ def write_video(path, frames, codec="libx264", rate=30, *, stamps=None, options=
 
 def video(source, **choices):
     return prepare_video(source, RELEASED.override(**choices))
+
+
+def document(kind, count, **options):
+    """A file of numbered pages or frames."""
+    if kind == "PDF":
+        pytest.importorskip("pypdfium2")
+        options["resolution"] = RELEASED.dpi
+    first, *rest = (Image.fromarray(numbered(number)) for number in range(count))
+    return saved(first, kind, save_all=True, append_images=rest, **options)
+
+
+def outcomes(source):
+    """Each member's name, with the number that it shows or with its error."""
+
+    def outcome(member):
+        try:
+            return numbers_in(member.prepare(NATIVE))[0]
+        except InputError as error:
+            return str(error)
+
+    return [(member.name, outcome(member)) for member in list(members(source))]

@@ -172,7 +172,8 @@ def test_decoded_frames_are_dropped_as_soon_as_they_are_resized(tmp_path):
         peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024
         gc.disable()
         before = peak()
-        print(len(prepare_video(sys.argv[1], Preprocessing().override(max_pixels=500_000)).frames), peak() - before)
+        prepared = prepare_video(sys.argv[1], Preprocessing().override(max_video_pixels=500_000))
+        print(len(prepared.frames), peak() - before)
     """
     count, megabytes = map(int, subprocess.check_output([sys.executable, "-c", script, path]).split())
     assert count == 120

@@ -72,5 +72,5 @@ def test_bad_frames_are_refused_with_their_cause(cause):
 
 
 def test_a_video_too_large_to_hold_is_refused_before_it_is_allocated():
-    with pytest.raises(InputError, match="lower max_pixels or fps"):
-        video(np.broadcast_to(np.uint8(0), (60_000, 1024, 1024, 3)), max_pixels=10**12)
+    with pytest.raises(InputError, match="max_video_pixels or fps"):
+        video(np.broadcast_to(np.uint8(0), (60_000, 1024, 1024, 3)), max_video_pixels=10**12)

@@ -145,7 +145,7 @@ def test_an_animation_or_stereo_pair_as_an_image_is_its_first_frame(kind):
 
 def test_a_scan_of_several_pages_is_refused_rather_than_cut_to_one():
     page = Image.fromarray(PICTURE)
-    with pytest.raises(InputError, match=r"3 pages.*ImageSequence"):
+    with pytest.raises(InputError, match=r"several pages.*media.members"):
         seen(saved(page, "TIFF", save_all=True, append_images=[page, page]))
 
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageSequence
 
 from bench import preprocess
 from fusedvit import CheckpointError, InputError
-from fusedvit.media import Preprocessing, VideoSettings, batches, encode, pipeline, prefetch
+from fusedvit.media import Preprocessing, VideoSettings, batches, containers, encode, pipeline, prefetch
 from tests.media.samples import NATIVE, noise, saved, stock_processor
 from tests.support import make_tower, stock_embeds, stock_twin, toy, worst_row
 
@@ -106,9 +106,9 @@ def test_patch_sizes_must_be_the_towers(change):
 def test_the_next_picture_is_decoded_while_a_batch_is_encoded(monkeypatch):
     tower = make_tower(backend="torch", token_budget=24)
     encoding, decoded = threading.Event(), threading.Event()
-    prepare, forward = pipeline.prepare_image, tower.forward_frames
+    prepare, forward = containers.prepare_image, tower.forward_frames
 
-    def prepare_late(source, preprocessing, label):
+    def prepare_late(source, preprocessing, label, pin):
         if label == "images[1]":
             assert encoding.wait(30)
             decoded.set()
@@ -119,7 +119,7 @@ def test_the_next_picture_is_decoded_while_a_batch_is_encoded(monkeypatch):
         assert decoded.wait(30)
         return forward(*arguments)
 
-    monkeypatch.setattr(pipeline, "prepare_image", prepare_late)
+    monkeypatch.setattr(containers, "prepare_image", prepare_late)
     monkeypatch.setattr(tower, "forward_frames", forward_slowly)
     assert len(encode(tower, NATIVE, list(PICTURES)).grid_thw) == 3
 

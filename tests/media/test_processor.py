@@ -10,7 +10,15 @@ import pytest
 from PIL import Image
 
 from fusedvit.media import ImageSettings, Preprocessing, VideoSettings, prepare_image, prepare_video, sizing
-from tests.media.samples import RELEASED, assert_same_pixels, needs_transformers, noise, stock_processor, write_video
+from tests.media.samples import (
+    RELEASED,
+    assert_same_pixels,
+    needs_transformers,
+    noise,
+    numbers_in,
+    stock_processor,
+    write_video,
+)
 
 PADDING_RULE = ("5.27", "earlier releases size an odd number of frames differently")
 
@@ -114,6 +122,26 @@ def test_frames_give_the_processors_pixels(tmp_path, changes):
     for shape in [(2, 20, 50), (3, 150, 210), (4, 64, 96), (5, 100, 333), (8, 400, 300)]:
         frames = noise(*shape, 3)
         compare_video(prepare_video(frames, preprocessing), processor, frames, do_sample_frames=False)
+
+
+def test_a_pictures_bounds_in_the_only_settings_file_are_not_a_videos_budget(tmp_path):
+    values = RELEASED.to_files()["preprocessor_config.json"] | {"min_pixels": 3136, "max_pixels": 30_000}
+    files = {"preprocessor_config.json": values | {"video_processor_type": "Qwen3VLVideoProcessor"}}
+    frames = noise(8, 96, 128, 3)
+    prepared = prepare_video(frames, Preprocessing.from_files({"preprocessor_config.json": values}))
+    assert prepared.grid == (4, 6, 8)
+    compare_video(prepared, stock_processor("video", tmp_path, files), frames, do_sample_frames=False)
+
+
+@pytest.mark.parametrize(("qwen2_rules", "count"), [(False, 6), (False, 7), (False, 26), (True, 6), (True, 7)])
+def test_num_frames_in_the_settings_takes_the_processors_frames(tmp_path, qwen2_rules, count):
+    from transformers.video_utils import VideoMetadata
+
+    files = Preprocessing(video=VideoSettings(qwen2_rules=qwen2_rules, num_frames=count)).to_files()
+    processor = stock_processor("video", tmp_path, files)
+    stock = processor.sample_frames(VideoMetadata(20, 30), num_frames=processor.num_frames, fps=processor.fps).tolist()
+    taken = numbers_in(prepare_video(write_video(tmp_path / "a.mp4", 20), Preprocessing.from_files(files)))
+    assert taken == stock + stock[-1:] * (len(stock) % 2)
 
 
 def test_a_video_file_gives_the_processors_pixels_and_timestamps(tmp_path):

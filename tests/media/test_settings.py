@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fusedvit import CheckpointError, InputError
-from fusedvit.media import ImageSettings, Preprocessing, VideoSettings, prepare_image
+from fusedvit.media import ImageSettings, Preprocessing, VideoSettings, prepare_image, sizing
 from tests.media.samples import RELEASED, stock_processor
 from tests.support import toy
 
@@ -12,9 +12,10 @@ CUSTOM = Preprocessing(
     ImageSettings(1000, 90_000, image_mean=(0.4, 0.5, 0.6), image_std=(0.2, 0.3, 0.4)),
     VideoSettings(2000, 800_000, fps=1.5, max_frames=64),
 )
+OMNI = Preprocessing(video=VideoSettings(qwen2_rules=True))
 
 
-@pytest.mark.parametrize("settings", [RELEASED, CUSTOM, Preprocessing(video=VideoSettings(qwen2_rules=True))])
+@pytest.mark.parametrize("settings", [RELEASED, CUSTOM, OMNI, RELEASED.override(2000, 9000, num_frames=8)])
 def test_settings_survive_their_files(settings):
     assert Preprocessing.from_files(json.loads(json.dumps(settings.to_files()))) == settings
 
@@ -67,8 +68,26 @@ def test_bad_settings_name_their_file_and_key(values, cause):
 
 def test_an_override_reaches_images_and_videos():
     settings = RELEASED.override(np.int64(5000), 1e6, 4)
-    assert settings == Preprocessing(ImageSettings(5000, 10**6), VideoSettings(5000, 10**6, fps=4))
+    video = VideoSettings(fps=4, min_frame_pixels=5000, max_frame_pixels=10**6)
+    assert settings == Preprocessing(ImageSettings(5000, 10**6), video)
     assert RELEASED.override() == RELEASED
+
+
+@pytest.mark.parametrize("settings", [RELEASED, OMNI])
+def test_a_callers_bounds_hold_for_each_frame_and_a_video_has_its_own_total(settings):
+    def size(frames, **choices):
+        return sizing.video_size(frames, 720, 1280, settings.override(**choices).video)
+
+    picture = sizing.image_size(720, 1280, settings.override(max_pixels=200_000).image)
+    assert size(4, max_pixels=200_000) == size(99, max_pixels=200_000) == picture
+    assert size(768, max_pixels=1_003_520) == size(768)
+    assert size(4, min_pixels=2_000_000) == (1088, 1888)
+    assert size(10, max_video_pixels=2_000_000) == size(10, min_pixels=10**6, max_video_pixels=2_000_000) == picture
+
+
+def test_settings_that_are_not_set_leave_no_trace_in_the_description():
+    assert None not in RELEASED.video.describe().values()
+    assert RELEASED.override(num_frames=8).override(fps=2) == RELEASED
 
 
 def test_one_bound_moves_the_other_out_of_its_way():
@@ -86,6 +105,11 @@ def test_one_bound_moves_the_other_out_of_its_way():
         {"min_pixels": True},
         {"min_pixels": 10**12},
         {"min_pixels": 9, "max_pixels": 8},
+        {"max_video_pixels": 0},
+        {"num_frames": 2.5},
+        {"num_frames": 10**6},
+        {"num_frames": 8, "fps": 1},
+        {"dpi": -72},
         {"fps": 0},
         {"fps": float("nan")},
         {"fps": float("inf")},
