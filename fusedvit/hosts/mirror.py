@@ -23,7 +23,7 @@ class Mirror:
         config = copy.deepcopy(config)
         config._attn_implementation = "eager"
         with meta_parameters():
-            self.tower = Tower(vision_config(config.to_dict()), **options).freeze()
+            self.tower = Tower(vision_config(config.to_diff_dict()), **options).freeze()
             fresh = kind(config)
         self._expected = dict(_structure(fresh))
         self._settings = {name: vars(fresh).get(name) for name in SETTINGS}

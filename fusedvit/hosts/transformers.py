@@ -2,18 +2,17 @@
 
 import functools
 import logging
-import sys
-from collections.abc import Iterator
+from collections.abc import Hashable
 from types import MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fusedvit.errors import CheckpointError, InputError
 from fusedvit.hosts.mirror import Mirror
-from fusedvit.loader import architecture
+from fusedvit.hosts.stock import Layout, find_towers
 from fusedvit.vit.output import VisionOutput
+from fusedvit.vit.tower import Tower
 
 Model = TypeVar("Model", bound=nn.Module)
 logger = logging.getLogger(__name__)
@@ -29,9 +28,9 @@ def accelerate(model: Model, backend: str = "auto", **options: Any) -> Model:
 
     A call that the kernels cannot serve runs the stock code, and logs why once. `options` are those of `load`.
     """
-    for tower in _towers(model):
-        kind: type = getattr(tower, "stock_class", type(tower))
-        tower.__dict__.update(_mirror=Mirror(kind, tower.config, {"backend": backend, **options}), _reported=set())
+    for tower, kind, layout in find_towers(model):
+        mirror = Mirror(kind, tower.config, {"backend": backend, **options})
+        tower.__dict__.update(_mirror=mirror, _layout=layout, _reported=set())
         _become(tower, _accelerated(kind))
         if not _reaches_its_class(tower):
             logger.warning("fusedvit: the vision tower's forward was replaced, and may never reach the fused tower")
@@ -43,7 +42,7 @@ def restore(model: Model) -> Model:
     for tower in model.modules():
         if isinstance(tower, Accelerated):
             _become(tower, tower.stock_class)
-            del tower._mirror, tower._reported
+            del tower._mirror, tower._layout, tower._reported
     return model
 
 
@@ -53,7 +52,16 @@ class Accelerated(nn.Module):
     stock_class: type[nn.Module]
     config: Any
     _mirror: Mirror
-    _reported: set[str]
+    _layout: Layout
+    _reported: set[Hashable]
+
+    @property
+    def backend(self) -> str:
+        """What serves a plain call made now: "triton", "torch" (fusedvit on PyTorch) or "stock"."""
+        if not _reaches_its_class(self) or self._obstacle(torch.empty(0), {}):
+            return "stock"
+        with torch.no_grad():
+            return self._mirror.tower.backend
 
     def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
         output = self._encode(hidden_states, grid_thw, kwargs)
@@ -68,6 +76,9 @@ class Accelerated(nn.Module):
             return None
         tower = self._mirror.tower
         with torch.no_grad():
+            if (place := (tower.device, tower.dtype)) not in self._reported:
+                _report_backend(tower)
+                self._reported.add(place)
             output = tower(pixels.reshape(-1, tower.config.patch_width) if pixels.dim() > 2 else pixels, grid_thw)
         return self._as_stock(output, kwargs)
 
@@ -96,14 +107,10 @@ class Accelerated(nn.Module):
     def _as_stock(self, output: VisionOutput, kwargs: dict[str, Any]) -> Any:
         # Callers `view` and save these, so they get stock's layout and not columns of one tensor.
         merged, *deepstack = (part.contiguous() for part in output.embeds.tensor_split(1 + output.taps, dim=1))
-        modeling = sys.modules[self.stock_class.__module__]
-        if sys.modules["transformers"].__version__.startswith("4."):
+        if self._layout.kind is tuple:
             return merged, deepstack
         fields = {"last_hidden_state": output.last_hidden_state, "pooler_output": merged}
-        if architecture(self.config.model_type).deepstack:
-            result = modeling.BaseModelOutputWithDeepstackFeatures(**fields, deepstack_features=deepstack)
-        else:
-            result = modeling.BaseModelOutputWithPooling(**fields)
+        result = self._layout.kind(**fields, **{"deepstack_features": deepstack} if self._layout.deepstack else {})
         return result.to_tuple() if kwargs.get("return_dict", self.config.return_dict) is False else result
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
@@ -125,26 +132,14 @@ def _blank(kind: type) -> Accelerated:
     return object.__new__(_accelerated(kind))
 
 
-def _towers(model: nn.Module) -> list[nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"accelerate takes a transformers model, not a {type(model).__name__}")
-    towers = list(_find_towers(model))
-    if not towers:
-        if model_type := getattr(getattr(model, "config", None), "model_type", None):
-            architecture(model_type)  # raises for a text-only or foreign model, saying which
-        raise CheckpointError(f"{type(model).__name__} has no vision tower of transformers' Qwen3-VL family")
-    return towers
-
-
-def _find_towers(model: nn.Module) -> Iterator[nn.Module]:
-    for module in model.modules():
-        # Only transformers' own classes: a subclass from elsewhere may compute something else.
-        if type(module).__module__.startswith("transformers.models.") and "pos_embed" in module._modules:
-            try:
-                architecture(getattr(getattr(module, "config", None), "model_type", None))
-            except CheckpointError:
-                continue
-            yield module
+def _report_backend(tower: Tower) -> None:
+    """A warning where the user has a GPU, left the choice to us, and does not get the kernels."""
+    if reason := tower.runtime.obstacle(tower):
+        is_surprise = tower.device.type == "cuda" and tower.runtime.options.backend == "auto"
+        level = logging.WARNING if is_surprise else logging.INFO
+        logger.log(level, "fusedvit: the vision tower runs on PyTorch, because %s", reason)
+    else:
+        logger.info("fusedvit: the vision tower runs on the Triton kernels")
 
 
 def _become(tower: nn.Module, kind: type[nn.Module]) -> None:

@@ -112,6 +112,27 @@ def test_one_instance_changes_and_restore_undoes_it(stock):
     assert not kernels
 
 
+def test_backend_says_what_serves_a_call_made_now(model):
+    tower = tower_of(model)
+    assert tower.backend == "triton"
+    with tower.blocks[0].register_forward_hook(lambda *_: None):
+        assert tower.backend == "stock"
+    assert tower.requires_grad_().backend == "stock"
+    with torch.no_grad():
+        assert tower.backend == "triton"
+        assert fusedvit.accelerate(tower, "torch").backend == "torch"
+    assert not hasattr(fusedvit.restore(tower), "backend")
+
+
+@pytest.mark.parametrize(("backend", "said"), [("triton", "on the Triton kernels"), ("torch", "on PyTorch, because")])
+def test_the_choice_is_logged_once(stock, caplog, backend, said):
+    caplog.set_level("INFO", "fusedvit.hosts")
+    fusedvit.accelerate(stock, backend)
+    for _ in range(2):
+        embeds(stock)
+    assert_said_once(caplog, said)
+
+
 def test_save_pretrained_writes_the_stock_files(model, stock, tmp_path):
     embeds(fusedvit.accelerate(model))
     for name, saved in [("ours", model), ("stock", stock)]:
