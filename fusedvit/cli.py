@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import fusedvit
-from fusedvit.corpus import atomic
+from fusedvit.corpus import atomic, claim
 from fusedvit.corpus.cluster import Cluster
 from fusedvit.corpus.job import Job, Worker
 from fusedvit.corpus.progress import Progress, printable
@@ -55,7 +55,8 @@ def main() -> None:
 @click.option("--max-pixels", metavar="N", type=int, help="Scale larger ones down. A video's frames count together.")
 @click.option("--fps", type=float, help="Frames to take from each second of video.")
 @click.option("--root", metavar="DIR", help="Name outputs relative to this.  [default: the inputs' common folder]")
-@click.option("--overwrite", is_flag=True, help="Also replace outputs that were made from a different file.")
+@click.option("--overwrite", is_flag=True, help="Also replace outputs of another model, other settings or files.")
+@click.option("--verify", is_flag=True, help="Read finished outputs whole, and redo those that are damaged.")
 @click.option("--ray", "address", metavar="ADDRESS", help="Run on the Ray cluster at HOST:PORT, or auto.")
 def encode(inputs: tuple[str, ...], root: str | None, address: str | None, **options: Any) -> None:
     """Encode pictures and videos, or folders of them.
@@ -64,16 +65,22 @@ def encode(inputs: tuple[str, ...], root: str | None, address: str | None, **opt
     the rest go on, and the exit status is 1.
     """
     job, sources = Job(**options), Sources(inputs, root)
-    files, ignored = sources.count()
-    if not files:
+    found = sources.count()
+    if not found.files:
         raise InputError(f"found no pictures or videos in {', '.join(inputs)}")
-    runner = Worker(job) if address is None else Cluster(job, address, files)
+    runner = Worker(job) if address is None else Cluster(job, address, found.files)
     atomic.sweep(job.output)
-    with closing(Progress(files)) as progress, redirect_stdout(sys.stderr):  # Ray prints its notices
+    with closing(Progress(found.files)) as progress, redirect_stdout(sys.stderr):  # Ray prints its notices
         runner.run(sources, progress)
     atomic.sweep(job.output)  # after workers, or other runs, that were killed meanwhile
-    others = f"; {ignored:,} other files ignored" if ignored else ""
-    click.echo(f"{progress} on {runner.description}{others}")
+    if warning := claim.settle(job.output):
+        click.echo(f"Warning: {printable(warning)}", err=True)
+    notes = [
+        f"waited for {progress.waits}" if progress.encoded else "",
+        f"{found.ignored:,} other files ignored" if found.ignored else "",
+        f"{found.hidden:,} hidden folders or links to a parent ignored" if found.hidden else "",
+    ]
+    click.echo("; ".join(filter(None, [f"{progress} on {runner.description}", *notes])))
     sys.exit(1 if progress.failed else 0)
 
 

@@ -8,9 +8,10 @@ import secrets
 from collections.abc import Callable, Sequence
 
 PARTIAL = re.compile(r"\.fusedvit-[0-9a-f]{32}\.partial")
+Guard = Callable[[], object]
 
 
-def write(path: str, pieces: Sequence[memoryview], staging: str, before_replacing: Callable[[], object]) -> None:
+def write(path: str, pieces: Sequence[memoryview], staging: str, before_replacing: Guard) -> None:
     """Write a partial file in the folder `staging`, flush it to disk, and only then give it its name.
 
     `before_replacing` is called if the name is taken by then, and may raise to keep what is there.
@@ -34,7 +35,7 @@ def write(path: str, pieces: Sequence[memoryview], staging: str, before_replacin
                 os.unlink(partial)
 
 
-def _publish(partial: str, path: str, before_replacing: Callable[[], object]) -> None:
+def _publish(partial: str, path: str, before_replacing: Guard) -> None:
     try:
         os.link(partial, path)  # unlike a rename, this fails if another run has just taken the name
     except OSError:  # taken, or the file system has no hard links

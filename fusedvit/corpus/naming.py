@@ -4,6 +4,7 @@ import hashlib
 import os
 
 SUFFIX = ".safetensors"
+RECIPE = ".fusedvit-recipe.json"
 MAX_STEM = 255 - len(SUFFIX)  # file systems allow 255 bytes
 
 
@@ -18,3 +19,8 @@ def output_name(name: str) -> str:
         start = raw[: room - 1].decode(errors="ignore").encode()  # whole characters only
         stem = os.fsdecode(start.ljust(room, b"~") + digest)
     return os.path.join(folder, stem + SUFFIX)
+
+
+def as_text(name: str) -> str:
+    """A path may be any bytes, but a header must be UTF-8."""
+    return os.fsencode(name).decode(errors="backslashreplace")

@@ -6,7 +6,8 @@ import time
 
 from tqdm import tqdm
 
-from fusedvit.corpus.outcome import Encoded, Failed, Outcome
+from fusedvit.corpus.outcome import Encoded, Failed, Outcome, Waited
+from fusedvit.corpus.waits import Waits
 
 LOG_SECONDS = 30  # between lines of progress, when standard error is not a terminal
 
@@ -22,11 +23,16 @@ class Progress:
     def __init__(self, total: int) -> None:
         self.encoded = self.skipped = self.failed = self.patches = 0
         self._total, self._start, self._logged = total, time.monotonic(), 0.0
+        self.waits = Waits()
         self._lock = threading.Lock()
         self._bar = tqdm(total=total, unit="file", miniters=1, leave=False, disable=None)  # on a terminal only
 
     def __call__(self, outcome: Outcome) -> None:
         with self._lock:
+            if isinstance(outcome, Waited):
+                for stage, seconds in outcome.seconds.items():
+                    self.waits.seconds[stage] += seconds
+                return
             if isinstance(outcome, Encoded):
                 self.encoded += 1
                 self.patches += outcome.patches

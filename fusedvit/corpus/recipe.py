@@ -1,33 +1,65 @@
 """All that decides an output besides its source: the weights and the settings."""
 
+import functools
 import hashlib
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedvit.corpus.format import Metadata
 from fusedvit.encoder import Encoder
 from fusedvit.media import ImageSettings, prefetch
 
 
 class Recipe(NamedTuple):
-    """Pictures and videos have their own settings, so that a new frame rate does not redo every picture."""
+    """Pictures and videos have their own settings, as JSON, so that a new frame rate does not redo every picture."""
 
+    model: str
+    """Only a name for messages: the same weights are the same model under any name."""
     weights: str
     image_settings: str
     video_settings: str
 
     @classmethod
-    def of(cls, encoder: Encoder) -> "Recipe":
+    def of(cls, encoder: Encoder, model: str) -> "Recipe":
         def describe(settings: ImageSettings) -> str:
             dtype = str(encoder.dtype).removeprefix("torch.")
             return json.dumps(settings.describe() | {"dtype": dtype}, sort_keys=True)
 
-        return cls(_digest(encoder), describe(encoder.preprocessing.image), describe(encoder.preprocessing.video))
+        preprocessing = encoder.preprocessing
+        return cls(model, _digest(encoder), describe(preprocessing.image), describe(preprocessing.video))
 
     def metadata(self, video: bool) -> dict[str, str]:
-        return {"weights": self.weights, "settings": self.video_settings if video else self.image_settings}
+        settings = self.video_settings if video else self.image_settings
+        return {"model": self.model, "weights": self.weights, "settings": settings}
+
+    def difference(self, other: "Recipe") -> str | None:
+        """What `other` has that this has not, in words."""
+        return self.difference_of(other.metadata(video=False)) or self.difference_of(other.metadata(video=True))
+
+    def difference_of(self, stored: Metadata) -> str | None:
+        """What an output was made with that this recipe has not, in words."""
+        theirs = _parsed(stored.get("settings", "{}"))
+        video = "fps" in theirs
+        ours = _parsed(self.metadata(video)["settings"])
+        # A setting that one release does not know is None in the others until it is used.
+        changed = [key for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key)]
+        if "dtype" in changed:  # the digest is of the weights as cast, so it tells nothing more
+            changed = ["dtype"]
+        elif stored.get("weights") != self.weights:
+            return f"the model {stored.get('model')}, whose weights or config differ from those of {self.model} now"
+        kind = "video " if video and changed != ["dtype"] else ""
+        return " and ".join(f"{kind}{key}={theirs.get(key)} (not {ours.get(key)})" for key in changed) or None
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(settings: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(settings))
+    except (ValueError, TypeError):
+        return {}
 
 
 def _digest(encoder: Encoder) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
@@ -10,6 +11,10 @@ from fusedvit.corpus import atomic, naming
 from fusedvit.corpus.outcome import Failed
 from fusedvit.errors import InputError
 from fusedvit.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+# Hidden without a dot: the bins, indexes and thumbnails of Windows and of network drives.
+SYSTEM_FOLDERS = frozenset({"$recycle.bin", "system volume information", "#recycle", "@recycle", "@eadir"})
+Identity = tuple[int, int]
 
 
 class Source(NamedTuple):
@@ -35,9 +40,17 @@ class Source(NamedTuple):
 
 
 class Ignored(NamedTuple):
-    """A file in a folder that is neither a picture nor a video."""
+    """A file that is neither a picture nor a video, or a folder that the walk stays out of."""
 
-    path: str
+    is_folder: bool
+
+
+class Census(NamedTuple):
+    files: int
+    """That iteration gives."""
+    ignored: int
+    hidden: int
+    """Folders."""
 
 
 class Sources:
@@ -59,40 +72,56 @@ class Sources:
     def __iter__(self) -> Iterator[Source | Failed]:
         return (found for found in self._all() if not isinstance(found, Ignored))
 
-    def count(self) -> tuple[int, int]:
-        """How many files iteration gives, and how many others it passes over."""
-        counts = [0, 0]
-        for found in self._all():
-            counts[isinstance(found, Ignored)] += 1
-        return counts[0], counts[1]
+    def count(self) -> Census:
+        counts = Counter(found if isinstance(found, Ignored) else None for found in self._all())
+        return Census(counts[None], counts[Ignored(is_folder=False)], counts[Ignored(is_folder=True)])
 
     def _all(self) -> Iterator[Source | Failed | Ignored]:
         for name in self._given:
             source = Source(self._root, name)
             if os.path.isdir(source.path):
-                yield from self._walk(source, frozenset())
+                yield from self._walk(source, _lineage(source.path))
             else:
                 yield source
 
-    def _walk(self, folder: Source, above: frozenset[tuple[int, int]]) -> Iterator[Source | Failed | Ignored]:
+    def _walk(self, folder: Source, above: frozenset[Identity]) -> Iterator[Source | Failed | Ignored]:
+        """`above` is the folder and all that hold it. A link to one of those would loop, or lead to its siblings."""
         try:
-            status = os.stat(folder.path)
-            identity = (status.st_dev, status.st_ino)
-            if identity in above:  # a link back to a folder that is being walked
-                return
             with os.scandir(folder.path) as entries:
                 for entry in entries:
                     source = Source(self._root, os.path.join(folder.name, entry.name))
                     if source.name in self._given:
                         continue
                     if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                        yield from self._walk(source, above | {identity})
+                        yield from self._enter(source, entry.is_symlink(), above)
                     elif _is_media(entry.name):
                         yield source
-                    elif not (entry.name.endswith(naming.SUFFIX) or atomic.PARTIAL.fullmatch(entry.name)):
-                        yield Ignored(entry.path)
+                    elif not _is_ours(entry.name):
+                        yield Ignored(is_folder=False)
         except OSError as error:
             yield Failed.of(folder.path, error)
+
+    def _enter(self, folder: Source, is_link: bool, above: frozenset[Identity]) -> Iterator[Source | Failed | Ignored]:
+        name = os.path.basename(folder.name)
+        try:
+            identity = _identity(folder.path)
+            if name.startswith(".") or name.lower() in SYSTEM_FOLDERS or identity in above:
+                yield Ignored(is_folder=True)
+            else:
+                yield from self._walk(folder, above | (_lineage(folder.path) if is_link else {identity}))
+        except OSError as error:
+            yield Failed.of(folder.path, error)
+
+
+def _identity(folder: str | PurePath) -> Identity:
+    status = os.stat(folder)
+    return status.st_dev, status.st_ino
+
+
+def _lineage(folder: str) -> frozenset[Identity]:
+    """The folder and all that hold it, under the name given and with links resolved."""
+    paths = PurePath(folder), PurePath(os.path.realpath(folder))
+    return frozenset(_identity(holder) for path in paths for holder in (path, *path.parents))
 
 
 def _absolute(path: str) -> str:
@@ -114,3 +143,7 @@ def _is_media(name: str) -> bool:
     suffix = _suffix(name)
     # macOS keeps a file's attributes beside it in ._NAME, on disks and in archives.
     return (suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES) and not name.startswith("._")
+
+
+def _is_ours(name: str) -> bool:
+    return name.endswith(naming.SUFFIX) or name == naming.RECIPE or bool(atomic.PARTIAL.fullmatch(name))

@@ -1,4 +1,4 @@
-"""The output folder: which files are up to date, and which may be replaced. The files themselves are its only state."""
+"""The output folder: which files are up to date, and which may be replaced. Their own headers tell."""
 
 import errno
 import hashlib
@@ -6,18 +6,16 @@ import os
 from typing import NamedTuple
 
 from fusedvit.corpus import atomic
+from fusedvit.corpus.claim import ADVICE, Claim, OutputFolderError
+from fusedvit.corpus.embeddings import read_embeddings
 from fusedvit.corpus.format import Metadata, format_fault, read_header, serialize
-from fusedvit.corpus.naming import output_name
+from fusedvit.corpus.naming import as_text, output_name
 from fusedvit.corpus.recipe import Recipe
 from fusedvit.corpus.sources import Source
-from fusedvit.errors import FusedVitError, InputError
+from fusedvit.errors import InputError
 from fusedvit.vit.output import VisionOutput
 
 HOPELESS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
-
-
-class OutputFolderError(FusedVitError):
-    """No file can be written, so the run stops."""
 
 
 class Order(NamedTuple):
@@ -29,27 +27,29 @@ class Order(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: str, model: str, recipe: Recipe, overwrite: bool) -> None:
-        self._folder, self._model, self._recipe, self._overwrite = folder, _text(model), recipe, overwrite
+    def __init__(self, folder: str, recipe: Recipe, overwrite: bool, verify: bool) -> None:
+        self._folder, self._recipe, self._overwrite, self._verify = folder, recipe, overwrite, verify
         try:
             os.makedirs(folder, exist_ok=True)
         except OSError as error:
             raise OutputFolderError(f"cannot create the folder {folder}: {error.strerror}") from error
         if not os.access(folder, os.W_OK | os.X_OK):
             raise OutputFolderError(f"cannot write in the folder {folder}")
+        self.claim = Claim(folder, recipe, overwrite)
 
     def order(self, source: Source) -> Order | None:
         """None if the source's output is up to date. The source is read only if its place or times are new."""
         path = os.path.join(self._folder, output_name(source.name))
-        made_with = self._recipe.metadata(source.is_video)
         place = {"source_id": hashlib.sha256(os.fsencode(source.path)).hexdigest(), "source_stamp": source.stamp()}
         old = _metadata_at(path)
-        if _holds(old, made_with | place):
+        usable = old if old and self._is_usable(old, path) else {}
+        if place.items() <= usable.items():
             return None
         content = {"source_sha256": _file_sha256(source.path)}
-        if _holds(old, made_with | content):
+        if content.items() <= usable.items():
             return None
-        order = Order(source, path, made_with | place | content | {"model": self._model, "source": _text(source.name)})
+        made_with = self._recipe.metadata(source.is_video)
+        order = Order(source, path, made_with | place | content | {"source": as_text(source.name)})
         self._check_replaceable(old, order)
         return order
 
@@ -57,6 +57,7 @@ class Store:
         if order.source.stamp() != order.metadata["source_stamp"]:
             raise InputError("it changed while it was being encoded")
         pieces = serialize(output, order.metadata)
+        self.claim.check()
         try:
             atomic.write(
                 order.path, pieces, self._folder, lambda: self._check_replaceable(_metadata_at(order.path), order)
@@ -65,6 +66,14 @@ class Store:
             kind = OutputFolderError if error.errno in HOPELESS else InputError
             raise kind(f"cannot write {order.path}: {error.strerror}") from error
 
+    def _is_usable(self, old: Metadata, path: str) -> bool:
+        if format_fault(old) or self._recipe.difference_of(old):
+            return False
+        try:
+            return not self._verify or bool(read_embeddings(path))
+        except InputError:
+            return False
+
     def _check_replaceable(self, old: Metadata | None, order: Order) -> None:
         """An output belongs to its source: the file at the same path, or one with the same content."""
         if old is None or self._overwrite:
@@ -72,8 +81,10 @@ class Store:
         fault = format_fault(old)
         if not fault and all(old.get(key) != order.metadata[key] for key in ("source_id", "source_sha256")):
             fault = "holds the embeddings of a different file"
+        if not fault and (difference := self._recipe.difference_of(old)):
+            fault = f"was made with {difference}"
         if fault:
-            raise InputError(f"{order.path} {fault}: choose another output folder, or pass --overwrite")
+            raise InputError(f"{order.path} {fault}: {ADVICE}")
 
 
 def _metadata_at(path: str) -> Metadata | None:
@@ -85,15 +96,6 @@ def _metadata_at(path: str) -> Metadata | None:
         return None
     except OSError as error:
         raise InputError(f"cannot use {path}: {error.strerror}") from error
-
-
-def _holds(old: Metadata | None, wanted: Metadata) -> bool:
-    return old is not None and not format_fault(old) and wanted.items() <= old.items()
-
-
-def _text(name: str) -> str:
-    """A path may be any bytes, but the header must be UTF-8."""
-    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _file_sha256(path: str) -> str:

@@ -41,8 +41,8 @@ def test_long_and_undecodable_names_work(tmp_path, encode, out):
         picture(tmp_path / "in" / f"{stem}.png", seed)
     assert counts(encode(tmp_path / "in")) == (6, 0, 0)
     assert counts(encode(tmp_path / "in")) == (0, 6, 0)
-    assert len({fusedvit.read_embeddings(path).embeds.sum().item() for path in out.iterdir()}) == 6
-    sources = {safe_open(path, "np").metadata()["source"] for path in out.iterdir()}
+    assert len({fusedvit.read_embeddings(path).embeds.sum().item() for path in out.glob("*.safetensors")}) == 6
+    sources = {safe_open(path, "np").metadata()["source"] for path in out.glob("*.safetensors")}
     assert {f"{stems[0]}.png", r"caf\xe9.png", '"}\\\n.png'} < sources
 
 
@@ -93,3 +93,21 @@ def test_an_unreadable_folder_is_a_failure(tmp_path, encode, monkeypatch):
     monkeypatch.setattr(os, "scandir", scandir)
     result = encode(tmp_path / "in")
     assert (counts(result), result.stderr) == ((1, 0, 1), f"Failed: {tmp_path}/in/locked: Permission denied\n")
+
+
+@pytest.mark.parametrize("link", ["in/up", "in/sub/up", "elsewhere/deep/up"])
+@pytest.mark.parametrize("target", ["..", "../.."])
+def test_a_link_to_a_parent_does_not_lead_into_its_other_folders(tmp_path, encode, out, link, target):
+    for name in ["in/sub/a.png", "private/b.png", "elsewhere/private/c.png", "elsewhere/deep/d.png"]:
+        picture(tmp_path / name)
+    (tmp_path / "in/more").symlink_to("../elsewhere/deep")
+    (tmp_path / link).symlink_to(target)
+    assert "1 hidden folders or links to a parent ignored" in encode(tmp_path / "in").stdout
+    assert names(out) == ["more/d.png", "sub/a.png"]
+
+
+def test_hidden_folders_are_passed_over_unless_named(tmp_path, encode, out):
+    for name in [".Trash-1000/files", "sub/.ipynb_checkpoints", "$RECYCLE.BIN", "sub/@eaDir", ".wanted/sub", "sub"]:
+        picture(tmp_path / ".in" / name / "a.png")
+    assert "4 hidden folders" in encode(tmp_path / ".in", tmp_path / ".in/.wanted").stdout
+    assert names(out) == [".wanted/sub/a.png", "sub/a.png"]

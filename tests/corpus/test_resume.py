@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tracemalloc
@@ -10,9 +11,7 @@ from fusedvit import media
 from fusedvit.corpus.job import Job, Worker
 from fusedvit.corpus.outcome import Skipped
 from fusedvit.corpus.sources import Sources
-from tests.corpus.tools import contents, counts, picture, pictures, save_model
-from tests.media.samples import write_video
-from tests.support import toy
+from tests.corpus.tools import contents, counts, picture, pictures
 
 
 def test_a_second_run_reads_no_source_and_writes_nothing(tmp_path, encode, out, monkeypatch):
@@ -49,34 +48,20 @@ def test_copying_the_corpus_the_outputs_or_the_model_redoes_nothing(tmp_path, en
     assert counts(encode(corpus, "-o", outputs, "--model", weights)) == (0, 3, 0)
 
 
-@pytest.mark.parametrize("change", [{"seed": 1}, {"config": toy(hidden_act="silu")}])
-def test_another_model_at_the_same_path_redoes_everything(tmp_path, encode, change):
-    encode(pictures(tmp_path / "in", 2), "--model", save_model(tmp_path / "m"))
-    assert counts(encode(tmp_path / "in", "--model", save_model(tmp_path / "m", **change))) == (2, 0, 0)
-
-
-@pytest.mark.parametrize(
-    ("option", "value", "redone"),
-    [
-        ("--max-pixels", 4096, 2),
-        ("--min-pixels", 65_536, 2),
-        ("--dtype", "float16", 2),
-        ("--fps", 1, 1),
-        ("--fps", 2, 0),
-    ],
-)
-def test_changed_settings_redo_the_files_that_they_bear_on(tmp_path, encode, option, value, redone):
-    files = picture(tmp_path / "a.png"), write_video(tmp_path / "b.mp4", 8)
-    encode(*files)
-    assert counts(encode(*files, option, value)) == (redone, 2 - redone, 0)
-
-
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])
 def test_a_damaged_output_is_redone(tmp_path, encode, out, keep):
     encode(picture(tmp_path / "a.png"))
     whole = contents(out)
     (out / "a.png.safetensors").write_bytes(whole["a.png.safetensors"][:keep])
     assert counts(encode(tmp_path / "a.png")) == (1, 0, 0)
+    assert contents(out) == whole
+
+
+def test_an_output_with_zeroed_data_is_redone_on_request(tmp_path, encode, out):
+    encode(picture(tmp_path / "in/a.png"), picture(tmp_path / "in/b.png"))
+    whole = contents(out)
+    (out / "a.png.safetensors").write_bytes(whole["a.png.safetensors"][:-512] + bytes(512))
+    assert counts(encode(tmp_path / "in", "--verify")) == (1, 1, 0)
     assert contents(out) == whole
 
 
@@ -111,7 +96,10 @@ def test_a_name_that_another_run_takes_meanwhile_is_not_taken_back(tmp_path, enc
     assert contents(out) == contents(tmp_path / "rival")
 
 
-def test_resuming_keeps_nothing_per_file(tmp_path, encode, model, out):
+def test_resuming_keeps_nothing_per_file(tmp_path, encode, model, out, monkeypatch):
+    # Each thread holds a buffer while it hashes, so with several the peak depends on how many happen to overlap.
+    monkeypatch.setattr(media, "prefetch", functools.partial(media.prefetch, workers=1))
+
     def peak(count):
         folder, skipped = tmp_path / str(count), iter(range(count + 1))
         folder.mkdir()

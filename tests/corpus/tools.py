@@ -12,6 +12,7 @@ from PIL import Image
 
 import fusedvit
 from fusedvit.cli import main
+from fusedvit.corpus.naming import RECIPE
 from fusedvit.media import Preprocessing
 from fusedvit.vit.synthetic import randomize
 from tests.support import TOY
@@ -48,8 +49,9 @@ def invoke(*arguments):
 
 
 def contents(folder):
-    """Every file's bytes by relative name, hidden files included."""
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Every file's bytes by relative name: hidden files too, but for the one that names the folder's recipe."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != RECIPE]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 def counts(result):
