@@ -1,28 +1,35 @@
 """How `fusedvit encode` scales with the number of files, and how near it comes to the bare encoder.
 
-python -m bench.corpus [--files 1000 10000] [--tower 2b] [--pictures 12] [--side 512]
+python -m bench.corpus [--files 1000 10000] [--tower toy] [--pictures 200]
+python -m bench.corpus --gpu [--tower 8b] [--pictures 2500] [--folder /dev/shm]
 """
 
 import argparse
+import io
 import json
-import os
 import platform
 import re
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from click.testing import CliRunner
 from PIL import Image
 
 import fusedvit
-from fusedvit import media
+from fusedvit import cli, media
+from fusedvit.corpus import atomic
 from fusedvit.corpus.job import batch_budget
+from fusedvit.corpus.outflow import WRITERS
+from fusedvit.encoder import choose_device, default_dtype
 from fusedvit.vit.synthetic import TOWERS, randomize
 
 CHECKOUT = Path(__file__).parents[1]
@@ -34,21 +41,31 @@ MEASURE = (
 
 
 def save_tower(name: str, folder: Path) -> Path:
-    encoder = fusedvit.Encoder(TOWERS[name], media.Preprocessing().override(min_pixels=1024))
+    with choose_device(None) as device:
+        encoder = fusedvit.Encoder(TOWERS[name], media.Preprocessing().override(min_pixels=1024))
     randomize(encoder)
-    encoder.save_pretrained(folder)
+    encoder.to(device, default_dtype(device)).save_pretrained(folder)
     return folder
 
 
-def save_pictures(folder: Path, count: int, side: int) -> Path:
-    """Distinct smooth JPEGs, of 3/4 to 5/4 of `side` each way."""
+def jpeg(chance: np.random.Generator, width: int, height: int) -> bytes:
+    """Smooth noise, which compresses about as a photograph does."""
+    coarse, file = Image.fromarray(chance.integers(0, 256, (height // 8, width // 8, 3), np.uint8)), io.BytesIO()
+    coarse.resize((width, height)).save(file, "JPEG")
+    return file.getvalue()
+
+
+def save_pictures(folder: Path, pictures: Iterable[bytes]) -> Path:
     folder.mkdir()
-    chance = np.random.default_rng(0)
-    for number in range(count):
-        width, height = chance.integers(side * 3 // 4, side * 5 // 4, 2).tolist()
-        coarse = Image.fromarray(chance.integers(0, 256, (side // 8, side // 8, 3), np.uint8))
-        coarse.resize((width, height)).save(folder / f"{number}.jpg")
+    for number, data in enumerate(pictures):
+        (folder / f"{number}.jpg").write_bytes(data)
     return folder
+
+
+def varied(count: int, side: int) -> Iterator[bytes]:
+    """Distinct JPEGs, of 3/4 to 5/4 of `side` each way."""
+    chance = np.random.default_rng(0)
+    return (jpeg(chance, *chance.integers(side * 3 // 4, side * 5 // 4, 2).tolist()) for _ in range(count))
 
 
 def run_command(pictures: Path, model: Path, output: Path) -> dict[str, float]:
@@ -65,69 +82,108 @@ def run_command(pictures: Path, model: Path, output: Path) -> dict[str, float]:
 def scaling(work: Path, counts: list[int]) -> list[dict[str, Any]]:
     model, rows = save_tower("toy", work / "toy"), []
     for count in counts:
-        pictures = save_pictures(work / f"in{count}", count, 64)
+        pictures = save_pictures(work / f"in{count}", varied(count, 64))
         for run in ("first", "again"):
             rows.append({"files": count, "run": run, **run_command(pictures, model, work / f"out{count}")})
     return rows
 
 
-def throughput(work: Path, tower: str, count: int, side: int, repeats: int) -> dict[str, Any]:
-    """The command against the encoder alone on the same batches, already decoded and with nothing written."""
-    model, pictures = save_tower(tower, work / "model"), save_pictures(work / "pictures", count, side)
-    encoder = fusedvit.load(model).freeze()
-    prepared = [media.prepare_image(entry.path, encoder.preprocessing) for entry in os.scandir(pictures)]
-    batches = list(media.batches(prepared, batch_budget(encoder)))
+def against_bare_encoder(tower: str, files: int, folder: Path) -> list[dict[str, Any]]:
+    """`fusedvit encode` on JPEGs of 640 x 480, against the encoder alone and the file system alone.
 
-    def bare(batches: list[list[media.Prepared]]) -> float:
+    All is written in `folder`, and deleted. The command runs twice in this process, so start-up leaves out Python's
+    imports. The second run reuses the memory that the first one freed, which a virtual machine may serve much faster.
+    """
+    with tempfile.TemporaryDirectory(dir=folder) as name:
+        work, chance = Path(name), np.random.default_rng(0)
+        model, distinct = save_tower(tower, work / "model"), [jpeg(chance, 640, 480) for _ in range(min(files, 64))]
+        bare, size = bare_rate(model, distinct, max(1, files // 2))
+        files = min(files, shutil.disk_usage(work).free * 2 // 3 // size)
+        pictures = save_pictures(work / "in", islice(cycle(distinct), files))
+        first = command_rate(pictures, model, work / "out", bare)
+        writes = write_rate(work / "out", size, max(1, files // 5))
+        shutil.rmtree(work / "out")
+        second = command_rate(pictures, model, work / "out", bare)
+    engines: dict[str, dict[str, Any]] = {
+        "bare encoder": {"files_per_second": round(bare, 1), "note": "decoded beforehand, nothing written"},
+        "fusedvit encode": first,
+        "fusedvit encode, second run": second,
+        "writes alone": {"files_per_second": round(writes, 1), "note": f"{size / 1e6:.1f} MB each, {WRITERS} threads"},
+    }
+    workload = {"tower": tower, "workload": f"{files:,} JPEGs of 640 x 480"}
+    return [{**workload, "engine": engine, **row} for engine, row in engines.items()]
+
+
+def bare_rate(model: Path, distinct: list[bytes], files: int) -> tuple[float, int]:
+    """Files a second in the command's own batches, and the bytes of one output."""
+    encoder = fusedvit.load(model).freeze()
+    prepared = [media.prepare_image(data, encoder.preprocessing) for data in distinct]
+    batches = list(media.batches(islice(cycle(prepared), files), batch_budget(encoder)))
+    for timed in ([batches[0], batches[-1]], batches):  # the first round compiles
         start = time.perf_counter()
-        for batch in batches:
+        for batch in timed:
             output = media.encode_prepared(encoder, batch)
         output.embeds[0, 0].item()  # wait for the device
-        return time.perf_counter() - start
+    return files / (time.perf_counter() - start), output.embeds.nbytes // len(batch)
 
-    bare(batches[:1])
-    runs = [
-        {"bare_s": round(bare(batches), 2), **run_command(pictures, model, work / f"run{n}")} for n in range(repeats)
-    ]
-    ratios = {key: statistics.median(run["bare_s"] / run[key] for run in runs) for key in ("files_s", "total_s")}
+
+def command_rate(pictures: Path, model: Path, output: Path, bare: float) -> dict[str, Any]:
+    """By the outputs' own times: start-up is until the first, and the steady rate is over the last nine tenths."""
+    start = time.time()
+    run = CliRunner().invoke(cli.main, ["encode", str(pictures), "--model", str(model), "-o", str(output)])
+    if run.exit_code:
+        raise RuntimeError(run.output) from run.exception
+    times = sorted(path.stat().st_mtime for path in output.glob("*.safetensors"))
+    steady = times[len(times) // 10 :]
+    rate = (len(steady) - 1) / max(steady[-1] - steady[0], 1e-9)
     return {
-        "tower": tower,
-        "path": f"{encoder.device}, {encoder.dtype}, {encoder.backend}",
-        "pictures": count,
-        "patches": sum(item.patches for item in prepared),
-        "runs": runs,
-        "share_of_bare": round(ratios["files_s"], 3),
-        "share_of_bare_with_startup": round(ratios["total_s"], 3),
+        "files_per_second": round(rate, 1),
+        "share_of_bare": round(rate / bare, 3),
+        "startup_s": round(times[0] - start, 2),
+        "total_s": round(times[-1] - start, 2),
+        "note": re.findall(r"waited for [^;\n]*", run.stdout)[0],
     }
+
+
+def write_rate(folder: Path, size: int, files: int) -> float:
+    data, start = [memoryview(b"\1" * size)], time.perf_counter()
+
+    def write(number: int) -> None:
+        atomic.write(str(folder / f"{number}.bin"), data, str(folder), lambda: None)
+
+    return len(list(media.prefetch(write, range(files), WRITERS))) / (time.perf_counter() - start)
+
+
+def show(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Print rows as a Markdown table."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    for cells in [columns, ["---"] * len(columns), *([str(row.get(key, "")) for key in columns] for row in rows)]:
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="only the comparison with the bare encoder, at full size")
     parser.add_argument("--files", type=int, nargs="*", default=[1000, 10_000], help="corpus sizes for the toy tower")
-    parser.add_argument("--tower", choices=TOWERS, default="2b")
-    parser.add_argument("--pictures", type=int, default=12, help="for the real-size tower; take thousands on a GPU")
-    parser.add_argument("--side", type=int, default=512)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--output", type=Path, default=CHECKOUT / "bench/results/corpus.json")
+    parser.add_argument("--tower", choices=TOWERS, help="default: toy, or 8b with --gpu")
+    parser.add_argument("--pictures", type=int, help="default: 200, or 2500 with --gpu")
+    parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()), help="--gpu writes 30 GB there")
+    parser.add_argument("--output", type=Path, help="default: bench/results/corpus.json, or none with --gpu")
     options = parser.parse_args()
+    tower, pictures = ("8b", 2500) if options.gpu else ("toy", 200)
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
     result: dict[str, Any] = {"device": device, "threads": torch.get_num_threads(), "torch": torch.__version__}
-    with tempfile.TemporaryDirectory() as work:
-        result["scaling"] = scaling(Path(work), options.files)
-        print(
-            "| Files | Run | Whole command | Its CPU time | After start-up | Peak memory |", "|---" * 6 + "|", sep="\n"
-        )
-        for row in result["scaling"]:
-            times = " | ".join(f"{row[key]:.1f} s" for key in ("total_s", "cpu_s", "files_s"))
-            print(f"| {row['files']:,} | {row['run']} | {times} | {row['peak_mib']:,} MiB |", flush=True)
-        speed = throughput(Path(work), options.tower, options.pictures, options.side, options.repeats)
-    result["throughput"] = speed
-    print(
-        f"\n{speed['tower']} tower on {speed['path']}, {speed['pictures']} pictures: {speed['share_of_bare']:.0%} "
-        f"of the bare encoder's throughput, {speed['share_of_bare_with_startup']:.0%} with start-up"
+    result["against_bare_encoder"] = show(
+        against_bare_encoder(options.tower or tower, options.pictures or pictures, options.folder)
     )
-    options.output.write_text(json.dumps(result, indent=2) + "\n")
+    if not options.gpu:
+        with tempfile.TemporaryDirectory(dir=options.folder) as work:
+            result["scaling"] = show(scaling(Path(work), options.files))
+    if output := options.output or (None if options.gpu else CHECKOUT / "bench/results/corpus.json"):
+        output.write_text(json.dumps(result, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 
+from bench.corpus import against_bare_encoder
 from fusedvit import media
 from fusedvit.corpus import job, outflow
 from tests.corpus.tools import contents, counts, picture, pictures
@@ -75,3 +76,10 @@ def test_the_summary_says_which_stage_the_run_waited_for(tmp_path, encode, monke
     summary = encode(picture(tmp_path / "a.png"), "--device", "cpu").stdout
     shares = {name: int(share) for name, share in re.findall(r"(decoding|device|writing) (\d+)%", summary)}
     assert max(shares, key=shares.get) == stage
+
+
+def test_the_benchmark_compares_the_command_with_the_bare_encoder(tmp_path):
+    rows = {row["engine"]: row for row in against_bare_encoder("toy", 4, tmp_path)}
+    assert list(rows) == ["bare encoder", "fusedvit encode", "fusedvit encode, second run", "writes alone"]
+    assert rows["fusedvit encode"]["note"].startswith("waited for")
+    assert not any(tmp_path.iterdir())
