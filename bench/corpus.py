@@ -117,7 +117,9 @@ def against_bare_encoder(tower: str, files: int, folder: Path) -> list[dict[str,
 def bare_rate(model: Path, distinct: list[bytes], files: int) -> tuple[float, int]:
     """Files a second in the command's own batches, and the bytes of one output."""
     encoder = fusedvit.load(model).freeze()
-    prepared = [media.prepare_image(data, encoder.preprocessing) for data in distinct]
+    prepared = [
+        media.prepare_image(data, encoder.preprocessing, pin=encoder.device.type == "cuda") for data in distinct
+    ]
     batches = list(media.batches(islice(cycle(prepared), files), batch_budget(encoder)))
     for timed in ([batches[0], batches[-1]], batches):  # the first round compiles
         start = time.perf_counter()

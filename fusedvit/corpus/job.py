@@ -56,6 +56,7 @@ class Worker:
         encoder = self._encoder = load(job.model, job.device, job.dtype, job.backend, revision=job.revision).freeze()
         encoder.preprocessing = encoder.preprocessing.override(job.min_pixels, job.max_pixels, job.fps)
         self._budget, self._link, self._is_warm = batch_budget(encoder), link_for(encoder.device), False
+        self._pin = encoder.device.type == "cuda"
         self.recipe = Recipe.of(encoder, as_text(model_name or job.model))
         self.description = f"{encoder.device}, {encoder.dtype}, {encoder.backend} backend".replace("torch.", "")
         self._store = Store(job.output, self.recipe, job.overwrite, job.verify)
@@ -86,7 +87,7 @@ class Worker:
         try:
             if order := self._store.order(source):
                 prepare = media.prepare_video if source.is_video else media.prepare_image
-                return Decoded(order, prepare(source.path, self._encoder.preprocessing))
+                return Decoded(order, prepare(source.path, self._encoder.preprocessing, pin=self._pin))
         except Exception as error:
             if not is_the_files_fault(error):
                 raise

@@ -37,7 +37,9 @@ def test_a_changed_source_is_redone_even_with_its_old_size_and_time(tmp_path, en
 
 def test_a_source_that_changes_while_it_is_encoded_is_not_stored(tmp_path, encode, out, monkeypatch):
     source, original = picture(tmp_path / "a.png"), media.prepare_image
-    monkeypatch.setattr(media, "prepare_image", lambda _, settings: original(picture(source, 1, (32, 32)), settings))
+    monkeypatch.setattr(
+        media, "prepare_image", lambda _, settings, pin: original(picture(source, 1, (32, 32)), settings)
+    )
     assert "a.png: it changed while" in encode(source).stderr
     assert contents(out) == {}
 
@@ -87,9 +89,9 @@ def test_a_safetensors_file_that_is_not_ours_is_kept(tmp_path, encode, out):
 def test_a_name_that_another_run_takes_meanwhile_is_not_taken_back(tmp_path, encode, out, monkeypatch):
     encode(picture(tmp_path / "a/x.png"), "-o", tmp_path / "rival")
 
-    def prepare(*arguments, original=media.prepare_image):
+    def prepare(*arguments, original=media.prepare_image, **options):
         shutil.copy(tmp_path / "rival/x.png.safetensors", out)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     monkeypatch.setattr(media, "prepare_image", prepare)
     assert "a different file" in encode(picture(tmp_path / "b/x.png", seed=1)).stderr

@@ -13,7 +13,7 @@ from PIL import Image
 import fusedvit
 from fusedvit.cli import main
 from fusedvit.corpus.naming import RECIPE
-from fusedvit.media import Preprocessing
+from fusedvit.media import ImageSettings, Preprocessing, VideoSettings
 from fusedvit.vit.synthetic import randomize
 from tests.support import TOY
 
@@ -79,7 +79,8 @@ def in_namespaces(flags, setup, command, **options):
 
 def save_fixed_model(folder):
     """The model that made `RELEASED`. Its weights come from no random generator, so no library can change them."""
-    encoder = fusedvit.Encoder(fusedvit.VisionConfig(1, 32, 48, 2, 8, (0,)), Preprocessing().override(min_pixels=1024))
+    preprocessing = Preprocessing(ImageSettings(min_pixels=1024), VideoSettings(min_pixels=1024))
+    encoder = fusedvit.Encoder(fusedvit.VisionConfig(1, 32, 48, 2, 8, (0,)), preprocessing)
     for weight in encoder.state_dict().values():
         weight.copy_((torch.arange(weight.numel()) % 17 - 8).view(weight.shape) / 64)
     encoder.save_pretrained(folder)
