@@ -11,14 +11,15 @@ from torch import Tensor
 from fusedvit.kernels.inputs import Normalization
 from fusedvit.media.limits import check_resized
 from fusedvit.media.pictures import Picture, open_picture
-from fusedvit.media.resize import resize
-from fusedvit.media.settings import FILTERS, ImageSettings, Preprocessing, VideoSettings
+from fusedvit.media.settings import ImageSettings, Preprocessing, VideoSettings
 from fusedvit.media.sizing import image_size, padded_count, video_size
 from fusedvit.media.sources import blame
 from fusedvit.media.videos import Clip, animation, read_video
 from fusedvit.vit.output import Timestamps
 
 MAX_PINNED_BYTES = 1 << 27  # PyTorch keeps pinned blocks for reuse, so a rare huge one would be held for ever
+# What `interpolate(antialias=True)` runs, by Pillow's number for the filter, in the form that writes into given memory.
+RESIZES = {2: torch.ops.aten._upsample_bilinear2d_aa.out, 3: torch.ops.aten._upsample_bicubic2d_aa.out}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,7 @@ def _still(picture: Picture, settings: ImageSettings, pin: bool) -> Tensor:
     decoded: Tensor | None = None
 
     def allocate(height: int, width: int) -> np.ndarray:
+        """Pinned even if it will be resized: a reused block costs no page faults."""
         nonlocal decoded
         decoded = _empty(1, height, width, pin)
         return decoded.numpy()[0]
@@ -79,7 +81,7 @@ def _still(picture: Picture, settings: ImageSettings, pin: bool) -> Tensor:
     if decoded is not None and pixels.shape[:2] == size:
         return decoded
     frames = _empty(1, *size, pin)
-    resize(pixels, frames.numpy()[0], FILTERS[settings.resample])
+    _resize(pixels, frames.numpy()[0], settings)
     return frames
 
 
@@ -89,7 +91,7 @@ def _from_clip(clip: Clip, settings: VideoSettings, pin: bool) -> Prepared:
         if number == 0:
             frames = _empty(padded, *video_size(count, *_displayed(pixels, clip.pixel_aspect()), settings), pin)
             array = frames.numpy()
-        resize(pixels, array[number], FILTERS[settings.resample])
+        _resize(pixels, array[number], settings)
     array[count:] = array[count - 1]
     slices = np.pad(clip.times, (0, padded - count), mode="edge").reshape(-1, settings.temporal_patch_size)
     return Prepared(frames, settings, tuple(((slices[:, 0] + slices[:, -1]) / 2).tolist()))
@@ -97,8 +99,19 @@ def _from_clip(clip: Clip, settings: VideoSettings, pin: bool) -> Prepared:
 
 def _empty(count: int, height: int, width: int, pin: bool) -> Tensor:
     check_resized(count, height, width)
-    pin = pin and count * height * width * 3 <= MAX_PINNED_BYTES
-    return torch.empty((count, height, width, 3), dtype=torch.uint8, device="cpu", pin_memory=pin)
+    shape = count, height, width, 3
+    if pin and math.prod(shape) <= MAX_PINNED_BYTES:
+        return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True)
+    return torch.from_numpy(np.empty(shape, np.uint8))  # NumPy asks for huge pages, which are quicker to touch
+
+
+def _resize(pixels: np.ndarray, out: np.ndarray, settings: ImageSettings) -> None:
+    """Channels stay last in memory, which is the layout of PyTorch's vectorised kernel."""
+    if pixels.shape == out.shape:
+        out[...] = pixels  # PyTorch's copy would start a team of threads in each worker
+        return
+    source, target = (torch.from_numpy(np.require(x, None, "CW"))[None].permute(0, 3, 1, 2) for x in (pixels, out))
+    RESIZES[settings.resample](source, out.shape[:2], align_corners=False, out=target)
 
 
 def _displayed(pixels: np.ndarray, pixel_aspect: float) -> tuple[int, int]:

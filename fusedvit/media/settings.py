@@ -18,7 +18,6 @@ IMAGE_FILE, VIDEO_FILE, JOINT_FILE = SETTINGS_FILES = (
     "video_preprocessor_config.json",
     "processor_config.json",
 )
-FILTERS = {2: "bilinear", 3: "bicubic"}  # by Pillow's numbers
 DEFAULT_DPI = 144.0  # 10-point type is 20 pixels high, and an A4 page is 1,961 tokens
 
 
@@ -91,7 +90,7 @@ class ImageSettings:
                 object.__setattr__(self, item.name, _per_channel(item.name, value))
         if min(self.image_std) <= 0:
             raise InputError(f"image_std must be positive, not {list(self.image_std)}")
-        if self.resample not in FILTERS:
+        if self.resample not in (2, 3):
             raise InputError(f"resample must be 2 (bilinear) or 3 (bicubic), not {self.resample}")
         if self.min_pixels > min(self.max_pixels, MAX_PIXELS):
             raise InputError(f"min_pixels={self.min_pixels} is over max_pixels or the limit of {MAX_PIXELS:,}")

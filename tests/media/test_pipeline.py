@@ -11,7 +11,17 @@ from PIL import Image, ImageSequence
 
 from bench import preprocess
 from fusedvit import CheckpointError, InputError
-from fusedvit.media import Preprocessing, VideoSettings, batches, containers, encode, pipeline, prefetch
+from fusedvit.media import (
+    Preprocessing,
+    VideoSettings,
+    batches,
+    containers,
+    encode,
+    pipeline,
+    prefetch,
+    prepare_image,
+    prepare_video,
+)
 from tests.media.samples import NATIVE, noise, saved, stock_processor
 from tests.support import make_tower, stock_embeds, stock_twin, toy, worst_row
 
@@ -122,6 +132,44 @@ def test_the_next_picture_is_decoded_while_a_batch_is_encoded(monkeypatch):
     monkeypatch.setattr(containers, "prepare_image", prepare_late)
     monkeypatch.setattr(tower, "forward_frames", forward_slowly)
     assert len(encode(tower, NATIVE, list(PICTURES)).grid_thw) == 3
+
+
+@pytest.mark.parametrize("size", [(64, 96), (70, 100)], ids=["as it is", "resized"])
+def test_pinned_frames_are_the_very_blocks_that_were_written(monkeypatch, size):
+    """A view made through NumPy would let PyTorch reuse the block while it is still being uploaded."""
+    blocks, empty = [], torch.empty
+
+    def pinned(*shape, pin_memory, **options):
+        assert pin_memory
+        blocks.append(empty(*shape, **options))
+        return blocks[-1]
+
+    picture = noise(*size, 3)
+    sources = [picture, saved(picture, "JPEG"), saved(picture, "PNG"), Image.fromarray(picture)]
+    monkeypatch.setattr(torch, "empty", pinned)
+    for prepare, source in [*((prepare_image, source) for source in sources), (prepare_video, [picture] * 3)]:
+        blocks.clear()
+        frames = prepare(source, NATIVE, pin=True).frames
+        assert frames is blocks[-1]
+        assert len(blocks) <= 1 + (size != (64, 96))
+        assert torch.equal(frames, prepare(source, NATIVE).frames)
+
+
+@pytest.mark.gpu
+def test_a_tower_on_cuda_gets_pinned_frames(tower, monkeypatch):
+    pinned, forward = [], tower.forward_frames
+    monkeypatch.setattr(
+        tower,
+        "forward_frames",
+        lambda items, levels: pinned.extend(map(torch.Tensor.is_pinned, items)) or forward(items, levels),
+    )
+    encode(tower, NATIVE, [saved(PICTURES[0], "JPEG"), noise(70, 100, 3)], PICTURES)
+    assert pinned == [True] * 3
+
+
+def test_a_lone_picture_starts_no_thread(tower, monkeypatch):
+    monkeypatch.delattr(pipeline, "ThreadPoolExecutor")
+    assert encode(tower, NATIVE, iter(PICTURES[:1])).grid_thw.tolist() == [[1, 4, 6]]
 
 
 def test_prefetch_keeps_order_when_later_items_finish_first():
