@@ -3,6 +3,7 @@
 from fusedvit.corpus.embeddings import read_embeddings, read_for_vllm, read_metadata, write_embeddings
 from fusedvit.encoder import Encoder, load
 from fusedvit.errors import BackendError, CheckpointError, FusedVitError, InputError
+from fusedvit.hosts.generation import inputs_for_transformers
 from fusedvit.hosts.transformers import accelerate, restore
 from fusedvit.kernels.inputs import Normalization
 from fusedvit.kernels.varlen import varlen_attention
@@ -20,6 +21,7 @@ __all__ = [
     "VisionConfig",
     "VisionOutput",
     "accelerate",
+    "inputs_for_transformers",
     "load",
     "read_embeddings",
     "read_for_vllm",

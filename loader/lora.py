@@ -74,14 +74,13 @@ class Lora:
         module = path.removeprefix(PEFT_PREFIX)
         rank, alpha = self._setting("r", "rank_pattern", module), self._setting("lora_alpha", "alpha_pattern", module)
         layer = self._layers.get((tower_name(f"{module}.") or "").removesuffix("."))
+        shapes: dict[str, tuple[int, ...]] = {}
         if isinstance(layer, nn.Embedding):
             shapes = {"embedding_A": (rank, layer.num_embeddings), "embedding_B": (layer.embedding_dim, rank)}
         elif isinstance(layer, nn.Linear | nn.Conv3d):
             rows, *rest = layer.weight.shape
             shapes = {"A.weight": (rank, *rest), "B.weight": (rows, rank, *[1] * (len(rest) - 1))}
             shapes |= {"B.bias": (rows,)} if self._config.get("lora_bias") else {}
-        else:
-            shapes = {}
         expected = {f"{path}.lora_{part}": shape for part, shape in shapes.items()}
         for name in sorted(names | expected.keys()):
             if name not in names or name not in expected:
