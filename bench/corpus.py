@@ -1,6 +1,6 @@
-"""How `fusedvit encode` scales with the number of files, and how near it comes to the bare encoder.
+"""How `fusedvit encode` scales with the number of files, pages and members, and how near it comes to the bare encoder.
 
-python -m bench.corpus [--files 1000 10000] [--tower toy] [--pictures 200]
+python -m bench.corpus [--files 1000 10000] [--pages 100 1000] [--tower toy] [--pictures 200]
 python -m bench.corpus --gpu [--tower 8b] [--pictures 2500] [--folder /dev/shm]
 """
 
@@ -10,11 +10,14 @@ import json
 import platform
 import re
 import shutil
+import string
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import closing
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -55,22 +58,38 @@ def jpeg(chance: np.random.Generator, width: int, height: int) -> bytes:
     return file.getvalue()
 
 
-def save_pictures(folder: Path, pictures: Iterable[bytes]) -> Path:
+def save_pictures(folder: Path, pictures: Iterable[bytes], suffix: str = "jpg") -> Path:
     folder.mkdir()
     for number, data in enumerate(pictures):
-        (folder / f"{number}.jpg").write_bytes(data)
+        (folder / f"{number}.{suffix}").write_bytes(data)
     return folder
 
 
-def varied(count: int, side: int) -> Iterator[bytes]:
-    """Distinct JPEGs, of 3/4 to 5/4 of `side` each way."""
-    chance = np.random.default_rng(0)
-    return (jpeg(chance, *chance.integers(side * 3 // 4, side * 5 // 4, 2).tolist()) for _ in range(count))
+def save_shard(path: Path, pictures: Path) -> Path:
+    with tarfile.open(path, "w") as archive:
+        archive.add(pictures, "")
+    return path
+
+
+def save_report(path: Path, pages: int) -> bytes:
+    """A PDF of A4 pages full of 10-point text. Returns one of them as a PNG, as the command would draw it."""
+    import pypdfium2
+    from matplotlib.figure import Figure
+
+    figure, one, png = Figure(figsize=(8.27, 11.69)), io.BytesIO(), io.BytesIO()
+    figure.text(0.08, 0.95, "\n".join([string.ascii_letters + string.digits * 2] * 60), size=10, va="top")
+    figure.savefig(one, format="pdf")
+    with closing(pypdfium2.PdfDocument(one.getvalue())) as page, closing(pypdfium2.PdfDocument.new()) as report:
+        report.import_pages(page, [0] * pages)
+        report.save(path)
+        page[0].render(media.DEFAULT_DPI / 72).to_pil().save(png, "PNG")
+    return png.getvalue()
 
 
 def run_command(pictures: Path, model: Path, output: Path) -> dict[str, float]:
     """Seconds for the whole process, seconds for the files alone by the command's own clock, CPU time and memory."""
     command = [sys.executable, "-m", "fusedvit", "encode", str(pictures), "--model", str(model), "-o", str(output)]
+    command += ["--max-pixels", "4096"]  # so that the encoder does not hide the reading
     start = time.perf_counter()
     text = subprocess.check_output([sys.executable, "-c", MEASURE, *command], cwd=CHECKOUT, text=True)
     total = time.perf_counter() - start
@@ -79,13 +98,22 @@ def run_command(pictures: Path, model: Path, output: Path) -> dict[str, float]:
     return {"total_s": round(total, 2), "files_s": float(seconds), "cpu_s": round(cpu, 2), "peak_mib": int(peak / 1024)}
 
 
-def scaling(work: Path, counts: list[int]) -> list[dict[str, Any]]:
-    model, rows = save_tower("toy", work / "toy"), []
-    for count in counts:
-        pictures = save_pictures(work / f"in{count}", varied(count, 64))
-        for run in ("first", "again"):
-            rows.append({"files": count, "run": run, **run_command(pictures, model, work / f"out{count}")})
-    return rows
+def scaling(work: Path, files: list[int], pages: list[int]) -> list[dict[str, Any]]:
+    """A shard and a PDF against the same pictures as loose files: a first run, and one with nothing left to do."""
+    model, chance = save_tower("toy", work / "toy"), np.random.default_rng(0)
+    inputs: dict[str, Path] = {}
+    for count in files:
+        loose = save_pictures(work / f"jpegs{count}", (jpeg(chance, 256, 256) for _ in range(count)))
+        inputs |= {f"{count:,} JPEG files": loose, f"tar of {count:,}": save_shard(work / f"{count}.tar", loose)}
+    for count in pages:
+        page = save_report(report := work / f"{count}.pdf", count)
+        loose = save_pictures(work / f"pages{count}", [page] * count, "png")
+        inputs |= {f"{count:,} PNG pages": loose, f"PDF of {count:,}": report}
+    return [
+        {"input": name, "run": run, **run_command(path, model, work / f"out-{path.name}")}
+        for name, path in inputs.items()
+        for run in ("first", "again")
+    ]
 
 
 def against_bare_encoder(tower: str, files: int, folder: Path) -> list[dict[str, Any]]:
@@ -168,7 +196,8 @@ def show(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu", action="store_true", help="only the comparison with the bare encoder, at full size")
-    parser.add_argument("--files", type=int, nargs="*", default=[1000, 10_000], help="corpus sizes for the toy tower")
+    parser.add_argument("--files", type=int, nargs="*", default=[1000, 10_000], help="pictures, loose and in a tar")
+    parser.add_argument("--pages", type=int, nargs="*", default=[100, 1000], help="pages, loose and in a PDF")
     parser.add_argument("--tower", choices=TOWERS, help="default: toy, or 8b with --gpu")
     parser.add_argument("--pictures", type=int, help="default: 200, or 2500 with --gpu")
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()), help="--gpu writes 30 GB there")
@@ -183,7 +212,7 @@ def main() -> None:
     )
     if not options.gpu:
         with tempfile.TemporaryDirectory(dir=options.folder) as work:
-            result["scaling"] = show(scaling(Path(work), options.files))
+            result["scaling"] = show(scaling(Path(work), options.files, options.pages))
     if output := options.output or (None if options.gpu else CHECKOUT / "bench/results/corpus.json"):
         output.write_text(json.dumps(result, indent=2) + "\n")
 

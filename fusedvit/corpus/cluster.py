@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedvit import loader
 from fusedvit.corpus.job import Job, Worker
 from fusedvit.corpus.outcome import Failed, Outcome, Report
 from fusedvit.corpus.recipe import Recipe
+from fusedvit.corpus.room import Footprint
 from fusedvit.corpus.sources import Source
+from fusedvit.encoder import DTYPES
 from fusedvit.errors import FusedVitError, InputError
-from fusedvit.media import batches
+from fusedvit.media import SETTINGS_FILES, Preprocessing, batches
 
 MAX_TASK_FILES = 512
 TASKS_PER_WORKER = 8  # at least, so that workers finish together
@@ -55,6 +58,7 @@ class Cluster:
         model = os.path.abspath(job.model) if os.path.exists(job.model) else job.model
         remote = dataclasses.replace(job, model=model, output=os.path.abspath(job.output), device=device)
         self._arguments = (remote, job.model, self._resources["num_cpus"] or 1)
+        self.footprint = _footprint(job, device)
         self.description = f"Ray, {self._workers} x {device}"
 
     def run(self, sources: Iterable[Source | Failed], report: Report) -> None:
@@ -63,7 +67,7 @@ class Cluster:
         ray, recipes = self._ray, set()
         try:
             # One block is one task. The names wait in the object store, which spills to disk, and not in this process.
-            tasks = batches(sources, self._task_files, lambda _: 1)
+            tasks = batches(sources, self._task_files, lambda source: self._task_files if _is_shard(source) else 1)
             blocks = [ray.put(pyarrow.table({"sources": [pickle.dumps(task)]})) for task in tasks]
             replies = ray.data.from_arrow_refs(blocks).map_batches(
                 EncodeFiles,
@@ -110,6 +114,22 @@ class EncodeFiles:
         except FusedVitError as error:
             return error
         return reply
+
+
+def _is_shard(source: Source | Failed) -> bool:
+    """One holds thousands of items, so it is a task by itself."""
+    return isinstance(source, Source) and source.kind in ("tar", "parquet")
+
+
+def _footprint(job: Job, device: str) -> Footprint | None:
+    """From the config alone. None if this process cannot read it: the workers may, and else they say why."""
+    try:
+        checkpoint = loader.Checkpoint(job.model, job.revision)
+        settings = Preprocessing.from_files(checkpoint.settings(SETTINGS_FILES), checkpoint.vision_config)
+    except FusedVitError:
+        return None
+    dtype = job.dtype or checkpoint.saved_dtype(torch.device(device)) or ("float32" if device == "cpu" else "bfloat16")
+    return Footprint(checkpoint.vision_config, DTYPES.get(str(dtype), torch.float32).itemsize, job.override(settings))
 
 
 def _connect(address: str) -> Any:

@@ -1,20 +1,21 @@
-"""What became of a file."""
+"""What became of a file, a page or a member."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
-
-import torch
-
-from fusedvit.errors import InputError
 
 
 class Encoded(NamedTuple):
     patches: int
+    is_first_frame: bool = False
+    """Of an animation."""
 
 
 class Skipped(NamedTuple):
     """Its output is up to date."""
+
+
+class Empty(NamedTuple):
+    """An archive or table in a folder that turned out to hold no pictures."""
 
 
 class Waited(NamedTuple):
@@ -29,25 +30,11 @@ class Failed(NamedTuple):
 
     @classmethod
     def of(cls, path: str, error: Exception) -> "Failed":
-        if is_out_of_memory(error):
-            return cls(path, f"it is too large for the memory at hand: lower --max-pixels ({error!r})")
         return cls(path, getattr(error, "strerror", None) or str(error) or type(error).__name__)
 
     def __str__(self) -> str:
         return self.cause if self.path in self.cause else f"{self.path}: {self.cause}"
 
 
-Outcome = Encoded | Skipped | Failed | Waited
+Outcome = Encoded | Skipped | Empty | Failed | Waited
 Report = Callable[[Outcome], None]
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """On the host, PyTorch raises a plain `RuntimeError`."""
-    if isinstance(error, RuntimeError) and re.search(r"DefaultCPUAllocator|bad_alloc|out of memory", str(error)):
-        return True
-    return isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
-def is_the_files_fault(error: Exception) -> bool:
-    """Whether the other files can go on."""
-    return isinstance(error, InputError | OSError) or is_out_of_memory(error)

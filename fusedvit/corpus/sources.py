@@ -1,20 +1,25 @@
-"""Finds the pictures and videos in the files and folders given, in constant memory."""
+"""Finds the pictures, videos, documents and shards in the files and folders given, in constant memory."""
 
 import os
+import random
 import stat
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import NamedTuple
 
 from fusedvit.corpus import atomic, naming
 from fusedvit.corpus.outcome import Failed
 from fusedvit.errors import InputError
-from fusedvit.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from fusedvit.media import CONTAINER_SUFFIXES, IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 # Hidden without a dot: the bins, indexes and thumbnails of Windows and of network drives.
 SYSTEM_FOLDERS = frozenset({"$recycle.bin", "system volume information", "#recycle", "@recycle", "@eadir"})
 Identity = tuple[int, int]
+DOCUMENT_KINDS = {".pdf": "pdf", ".tif": "tiff", ".tiff": "tiff", ".parquet": "parquet"}
+SAMPLE_SIZES = {"picture": 32, "video": 4}
+SAMPLED_CONTAINERS = 8
 
 
 class Source(NamedTuple):
@@ -22,14 +27,32 @@ class Source(NamedTuple):
     """Absolute, without symbolic links."""
     name: str
     """Relative to the root."""
+    is_given: bool = False
+    """By name, and not found in a folder."""
 
     @property
     def path(self) -> str:
         return os.path.join(self.root, self.name)
 
     @property
+    def kind(self) -> str:
+        return _kind(self.name)
+
+    @property
     def is_video(self) -> bool:
-        return _suffix(self.name) in VIDEO_SUFFIXES
+        return self.kind == "video"
+
+    @property
+    def may_be_container(self) -> bool:
+        """Whether it may hold pages or members. Only its content tells for certain."""
+        return self.kind not in ("picture", "video")
+
+    def weight(self) -> int:
+        """What its outputs' size is taken to be proportional to, among files of its kind."""
+        try:
+            return os.path.getsize(self.path) if self.may_be_container else 1
+        except OSError:
+            return 0
 
     def stamp(self) -> str:
         """Changes whenever the file may have. The change time tells even when a tool restores the modification time."""
@@ -40,9 +63,25 @@ class Source(NamedTuple):
 
 
 class Ignored(NamedTuple):
-    """A file that is neither a picture nor a video, or a folder that the walk stays out of."""
+    """A file that is of no kind that can be encoded, or a folder that the walk stays out of."""
 
     is_folder: bool
+
+
+@dataclass
+class Sample:
+    """Of the files of one kind: their number, their whole weight, and a few of them drawn evenly."""
+
+    files: int = 0
+    weight: int = 0
+    sources: list[Source] = field(default_factory=list)
+
+    def add(self, source: Source, chance: random.Random) -> None:
+        self.files, self.weight = self.files + 1, self.weight + source.weight()
+        if len(self.sources) < SAMPLE_SIZES.get(source.kind, SAMPLED_CONTAINERS):
+            self.sources.append(source)
+        elif (place := chance.randrange(self.files)) < len(self.sources):
+            self.sources[place] = source
 
 
 class Census(NamedTuple):
@@ -51,6 +90,7 @@ class Census(NamedTuple):
     ignored: int
     hidden: int
     """Folders."""
+    samples: list[Sample]
 
 
 class Sources:
@@ -73,12 +113,19 @@ class Sources:
         return (found for found in self._all() if not isinstance(found, Ignored))
 
     def count(self) -> Census:
-        counts = Counter(found if isinstance(found, Ignored) else None for found in self._all())
-        return Census(counts[None], counts[Ignored(is_folder=False)], counts[Ignored(is_folder=True)])
+        counts: Counter[Ignored | None] = Counter()
+        samples: dict[str, Sample] = defaultdict(Sample)
+        chance = random.Random(0)
+        for found in self._all():
+            counts[found if isinstance(found, Ignored) else None] += 1
+            if isinstance(found, Source):
+                samples[found.kind].add(found, chance)
+        ignored, hidden = counts[Ignored(is_folder=False)], counts[Ignored(is_folder=True)]
+        return Census(counts[None], ignored, hidden, list(samples.values()))
 
     def _all(self) -> Iterator[Source | Failed | Ignored]:
         for name in self._given:
-            source = Source(self._root, name)
+            source = Source(self._root, name, is_given=True)
             if os.path.isdir(source.path):
                 yield from self._walk(source, _lineage(source.path))
             else:
@@ -135,14 +182,16 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.join(os.path.realpath(PurePath(*parts[:cut])), *parts[cut:]))
 
 
-def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()
+def _kind(name: str) -> str:
+    suffix = os.path.splitext(name)[1].lower()
+    if name.lower().endswith(CONTAINER_SUFFIXES):
+        return DOCUMENT_KINDS.get(suffix, "tar")
+    return "picture" if suffix in IMAGE_SUFFIXES else "video" if suffix in VIDEO_SUFFIXES else "unknown"
 
 
 def _is_media(name: str) -> bool:
-    suffix = _suffix(name)
     # macOS keeps a file's attributes beside it in ._NAME, on disks and in archives.
-    return (suffix in IMAGE_SUFFIXES or suffix in VIDEO_SUFFIXES) and not name.startswith("._")
+    return _kind(name) != "unknown" and not name.startswith("._")
 
 
 def _is_ours(name: str) -> bool:

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.corpus.tools import CHECKOUT, COMMAND, contents, counts, picture, pictures
+from tests.media.test_shards import png, tar
 
 if [name for _, name in socket.if_nameindex()] != ["lo"]:
     pytest.skip("Ray may start only where loopback is the sole network interface", allow_module_level=True)
@@ -75,6 +76,7 @@ def test_outputs_equal_the_single_processes_when_a_worker_is_killed_midway(clust
     folder = pictures(tmp_path / "in", 300)
     picture(folder / os.fsdecode(b"caf\xe9.png"))
     (folder / "broken.png").write_text("text")
+    (folder / "shard.tar").write_bytes(tar((f"{n}.png", png(n)) for n in range(9)))
     finish(start(folder, "--model", model, "-o", tmp_path / "single", "--device", "cpu"))
 
     job = start("in", "--model", model, "-o", "out", "--ray", ADDRESS, cwd=tmp_path)
@@ -88,7 +90,7 @@ def test_outputs_equal_the_single_processes_when_a_worker_is_killed_midway(clust
 
     run = finish(job)
     encoded, skipped, failed = counts(run)
-    assert (run.returncode, encoded + skipped, failed) == (1, 301, 1)
+    assert (run.returncode, encoded + skipped, failed) == (1, 310, 1)
     assert f"Failed: {folder}/broken.png" in run.stderr
     assert "Ray, 2 x cpu" in run.stdout
     assert contents(out) == contents(tmp_path / "single")

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -77,20 +78,20 @@ def test_a_file_too_large_for_the_device_does_not_take_its_batch_with_it(tmp_pat
     monkeypatch.setattr(media, "encode_prepared", small_device)
     monkeypatch.setattr(media, "batches", lambda items, *_: [list(items)])
     result = encode(picture(tmp_path / "large.png"), picture(tmp_path / "small.png", size=(32, 32)))
-    assert result.stderr.startswith(f"Failed: {tmp_path / 'large.png'}: it is too large for the memory")
+    assert result.stderr == f"Failed: {tmp_path / 'large.png'}: out of memory\n"
     assert list(contents(out)) == ["small.png.safetensors"]
 
 
-@pytest.mark.parametrize("step", ["interpolate", "layer_norm"])
-def test_a_picture_too_large_for_the_hosts_memory_fails_alone(tmp_path, encode, out, monkeypatch, step):
-    original = getattr(torch.nn.functional, step)
+@pytest.mark.parametrize(("owner", "step"), [(media.prepare, "_resize"), (torch.nn.functional, "layer_norm")])
+def test_a_picture_too_large_for_the_hosts_memory_fails_alone(tmp_path, encode, out, monkeypatch, owner, step):
+    original = getattr(owner, step)
 
-    def greedy(tensor, *arguments, **options):
-        if tensor.numel() > 20_000:
+    def greedy(values, *arguments, **options):
+        if math.prod(values.shape) > 20_000:
             torch.empty(1 << 60, dtype=torch.uint8)  # PyTorch's own error
-        return original(tensor, *arguments, **options)
+        return original(values, *arguments, **options)
 
-    monkeypatch.setattr(torch.nn.functional, step, greedy)
+    monkeypatch.setattr(owner, step, greedy)
     files = picture(tmp_path / "large.png", size=(300, 300)), picture(tmp_path / "small.png", size=(40, 40))
     result = encode(*files, "--device", "cpu")
     assert (counts(result), list(contents(out))) == ((1, 0, 1), ["small.png.safetensors"])
@@ -116,6 +117,8 @@ def test_embeddings_that_overflow_are_not_stored(tmp_path, encode, model, out):
         (["--device", "abacus"], "abacus"),
         (["--max-pixels", "0"], "max_pixels"),
         (["--fps", "nan"], "fps"),
+        (["--dpi", "0"], "dpi"),
+        (["--fps", "1", "--num-frames", "4"], "pass only one"),
         (["--root", "empty"], "not inside --root"),
         (["-o", "a.png"], "cannot create the folder a.png"),
         (["-o", ""], "cannot create the folder"),

@@ -39,7 +39,8 @@ def test_a_full_disk_stops_the_run_and_leaves_whole_files_only(job, tmp_path, ou
     script = f'"$@"; status=$?; cp -r {shlex.join([str(disk), str(out)])}; exit $status'
     mount = f"mount -t tmpfs -o size=100k small {shlex.quote(str(disk))}"
     run = in_namespaces(["--mount"], mount, ["sh", "-c", script, "sh", *COMMAND, *arguments, "-o", disk])
-    (line,) = run.stderr.splitlines()
+    warning, line = run.stderr.splitlines()
+    assert warning.startswith("Warning: the outputs need about")
     assert (run.returncode, line.split(": ")[-1]) == (1, "No space left on device")
     assert contents(out)
     assert contents(out).items() < clean.items()

@@ -31,6 +31,8 @@ def test_another_model_is_refused_even_for_other_inputs(tmp_path, encode, out, c
         ("--min-pixels", 65_536, "min_pixels=1024 (not 65536)", 2),
         ("--dtype", "float16", "(not float16)", 2),
         ("--fps", 1, "video fps=2.0 (not 1.0)", 1),
+        ("--num-frames", 2, "video num_frames=None (not 2)", 1),
+        ("--max-video-pixels", 8192, "video max_pixels=25165824 (not 8192)", 1),
     ],
 )
 def test_other_settings_need_overwrite_and_then_redo_what_they_bear_on(

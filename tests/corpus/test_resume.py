@@ -1,4 +1,3 @@
-import functools
 import os
 import shutil
 import tracemalloc
@@ -100,7 +99,9 @@ def test_a_name_that_another_run_takes_meanwhile_is_not_taken_back(tmp_path, enc
 
 def test_resuming_keeps_nothing_per_file(tmp_path, encode, model, out, monkeypatch):
     # Each thread holds a buffer while it hashes, so with several the peak depends on how many happen to overlap.
-    monkeypatch.setattr(media, "prefetch", functools.partial(media.prefetch, workers=1))
+    monkeypatch.setattr(
+        media, "prefetch", lambda function, items, *_, original=media.prefetch: original(function, items, 1)
+    )
 
     def peak(count):
         folder, skipped = tmp_path / str(count), iter(range(count + 1))
