@@ -1,11 +1,12 @@
 """The module graph as a callable encoder."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from fusedvit.kernels.inputs import Normalization, Pixels
 from fusedvit.vit import plan
