@@ -57,8 +57,8 @@ def _compare(path: Path, processor: Any, repeats: int) -> dict[str, Any]:
     settings, config = Preprocessing(), VisionConfig()
 
     def ours() -> plan.Batch:
-        item = prepare_image(path, settings)
-        return plan.from_frames([item.frames], item.normalization, config, pin=torch.cuda.is_available())[0]
+        item = prepare_image(path, settings, pin=torch.cuda.is_available())
+        return plan.from_frames([item.frames], item.normalization, config, pin=False)[0]
 
     def stock(image: Any) -> Tensor:
         return processor(images=image, return_tensors="pt")["pixel_values"]

@@ -14,7 +14,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from fusedvit.errors import InputError
-from fusedvit.media.arrays import array_pixels
+from fusedvit.media.colour import check_pyav, rgb_pixels
 from fusedvit.media.limits import MAX_FILE_FRAMES, MAX_PIXELS, check_count, check_size
 
 # Only containers that hold their own frames, and no protocol at all: a playlist cannot name another file or a URL.
@@ -44,6 +44,7 @@ class Footage:
     pixel_aspect: float  # a pixel's width over its height once upright; known from the first frame on
 
     def __init__(self, file: BinaryIO) -> None:
+        check_pyav()
         self._file = file
         with self._open() as stream:
             if stream.codec_context.width:
@@ -74,13 +75,10 @@ class Footage:
         """The frames with these ascending numbers, as upright uint8 RGB."""
         reformatter = VideoReformatter()
         for place, frame in enumerate(self._pick(numbers)):
-            if frame.is_corrupt:
-                raise InputError(f"it is damaged at {self.times[numbers[place]]:.2f} s")
             if place == 0:
                 turn, is_sideways = _orientation(frame)
                 self.pixel_aspect = 1 / self._stored_aspect if is_sideways else self._stored_aspect
-            form = "rgba" if any(part.is_alpha for part in frame.format.components) else "rgb24"
-            pixels = array_pixels(reformatter.reformat(frame, format=form).to_ndarray())
+            pixels = rgb_pixels(frame, reformatter)
             yield pixels if turn is None else np.asarray(Image.fromarray(pixels).transpose(turn))
 
     def _pick(self, numbers: list[int]) -> Iterator[Any]:
@@ -124,12 +122,15 @@ class Footage:
             decoder.thread_type, decoder.thread_count = "AUTO", DECODER_THREADS
             run_ends = needed & ~np.append(needed[1:], False)
             packets = (packet for packet in stream.container.demux(stream) if packet.size)
+            key = None
             for is_needed, ends_run, packet in zip(needed, run_ends, packets, strict=False):
                 if is_needed:
-                    yield from decoder.decode(packet)
+                    key = packet if key is None else key
+                    yield from _undamaged(decoder.decode(packet), key)
                 if ends_run:
-                    yield from decoder.decode(None)
+                    yield from _undamaged(decoder.decode(None), key)
                     decoder.flush_buffers()
+                    key = None
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -147,6 +148,17 @@ class Footage:
             if stream.codec_context is None:
                 raise InputError("PyAV has no decoder for its video stream")
             yield stream
+
+
+def _undamaged(frames: list[Any], key: Any) -> list[Any]:
+    """The decoder flags a damaged frame, but not those predicted from it, so every decoded frame must be whole."""
+    for frame in frames:
+        is_timed = frame.pts is not None and key.pts is not None
+        if frame.is_corrupt and not (is_timed and frame.pts < key.pts):  # those lack references that we passed over
+            stream = key.stream
+            seconds = float((frame.pts - (stream.start_time or 0)) * stream.time_base) if is_timed else None
+            raise InputError("it is damaged" if seconds is None else f"it is damaged at {seconds:.2f} s")
+    return frames
 
 
 def _scan(stream: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:

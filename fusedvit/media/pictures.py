@@ -9,13 +9,14 @@ from itertools import islice
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, JpegImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, UnidentifiedImageError
 
 from fusedvit.errors import InputError
 from fusedvit.media.arrays import ARRAYS, array_pixels, on_white, to_bytes
+from fusedvit.media.damage import PNG_SIGNATURE, check_undamaged, without_large_metadata
 from fusedvit.media.limits import check_size
 from fusedvit.media.sources import FILES, lock_for, open_file, require
-from fusedvit.media.tiff import page_numbers
+from fusedvit.media.tiff import check_layout, grey_levels, page_numbers
 
 IMAGE_SUFFIXES = frozenset({
     ".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".hif", ".ico", ".j2k", ".jfif", ".jp2", ".jpe",
@@ -105,6 +106,8 @@ def open_image(file: BinaryIO) -> Image.Image | None:
     if head.startswith(b"\xff\xd8\xff"):
         # `Image.open` would refuse a 200-megapixel photograph, by a global limit that is not ours to move.
         return JpegImagePlugin.JpegImageFile(file)
+    if head.startswith(PNG_SIGNATURE):
+        file = io.BytesIO(without_large_metadata(file.read()))
     Image.init()
     try:
         return Image.open(file, formats=[name for name in FORMATS if name in Image.OPEN])
@@ -117,12 +120,30 @@ def open_image(file: BinaryIO) -> Image.Image | None:
 
 def image_pixels(image: Image.Image, allocate: Allocate = new_pixels) -> np.ndarray:
     """The current frame of a PIL image, which is left as it is."""
-    check_size(image.height, image.width)
     with lock_for(image):
-        image.load()  # first, since loading a TIFF applies its orientation and drops the tag
+        loaded = _load(image)  # first, since loading a TIFF applies its orientation and drops the tag
         turn = _exif_turn(image)
-    image = _to_rgb(image)
+    image = _to_rgb(loaded)
     return _export(image if turn is None else image.transpose(turn), allocate)
+
+
+def copy_image(image: Image.Image) -> Image.Image:
+    """The current frame, with what only its file knows already applied."""
+    with lock_for(image):
+        return _load(image).copy()
+
+
+def _load(image: Image.Image) -> Image.Image:
+    """The image itself, decoded, or else its grey in 8 bits."""
+    check_size(image.height, image.width)
+    if image.format == "TIFF":
+        check_layout(image)
+    elif isinstance(image, ImageFile.ImageFile):
+        check_undamaged(image)
+    image.load()
+    if image.format == "TIFF" and (grey := grey_levels(image)) is not None:
+        return Image.fromarray(grey)
+    return _deep_grey(image) if image.format == "PPM" and image.mode == "I" else image
 
 
 def _exif_turn(image: Image.Image) -> Image.Transpose | None:

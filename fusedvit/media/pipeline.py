@@ -17,6 +17,7 @@ from torch import Tensor
 from fusedvit.errors import InputError
 from fusedvit.media.arrays import ARRAYS
 from fusedvit.media.containers import Member, members
+from fusedvit.media.pictures import copy_image
 from fusedvit.media.prepare import Prepared
 from fusedvit.media.settings import ImageSettings, Preprocessing
 from fusedvit.media.sources import FILES, blame, broken, holding, is_out_of_memory, name_of, open_file
@@ -169,7 +170,9 @@ def _snapshot(source: Any) -> Any:
         copy: Any = open_file(source)
         copy.name = name_of(source)
         return copy
-    return source.copy() if isinstance(source, Image.Image | np.ndarray) else source
+    if isinstance(source, Image.Image):
+        return copy_image(source)
+    return source.copy() if isinstance(source, np.ndarray) else source
 
 
 def _cores() -> int:

@@ -110,7 +110,9 @@ def _resize(pixels: np.ndarray, out: np.ndarray, settings: ImageSettings) -> Non
     if pixels.shape == out.shape:
         out[...] = pixels  # PyTorch's copy would start a team of threads in each worker
         return
-    source, target = (torch.from_numpy(np.require(x, None, "CW"))[None].permute(0, 3, 1, 2) for x in (pixels, out))
+    source, target = (
+        torch.from_numpy(np.require(x, None, ["C", "W"]))[None].permute(0, 3, 1, 2) for x in (pixels, out)
+    )
     RESIZES[settings.resample](source, out.shape[:2], align_corners=False, out=target)
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import tarfile
 from fractions import Fraction
 
 import numpy as np
@@ -120,3 +121,23 @@ def outcomes(source):
             return str(error)
 
     return [(member.name, outcome(member)) for member in list(members(source))]
+
+
+def png(number):
+    return saved(numbered(number), "PNG")
+
+
+def tar(files):
+    """From pairs of a name and its bytes, or of a name and the name that it links to."""
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        for name, data in files:
+            header = tarfile.TarInfo(name)
+            if isinstance(data, str):
+                header.type, header.linkname, data = tarfile.SYMTYPE, data, b""
+            header.size = len(data)
+            archive.addfile(header, io.BytesIO(data))
+    return file.getvalue()
+
+
+THREE = [(f"{number}.png", png(number)) for number in range(3)]

@@ -173,6 +173,9 @@ def test_a_phones_heic_is_upright_and_leaves_pillow_unchanged():
     assert "HEIF" not in Image.OPEN
     with pytest.raises(InputError, match=r"^image: "):
         seen(HEIC[:-100])
+    start = HEIC.index(b"mdat") - 4
+    with pytest.raises(InputError, match="truncated"):  # a longer file, of which the first 150 bytes of pixels came
+        seen(HEIC[:start] + (1000).to_bytes(4, "big") + HEIC[start + 4 : start + 150] + bytes(850))
 
 
 @pytest.mark.parametrize(

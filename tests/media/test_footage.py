@@ -202,6 +202,58 @@ def test_an_mp4_that_lacks_only_its_last_bytes_is_refused(tmp_path):
         video(path.read_bytes()[:-5])
 
 
+@pytest.mark.parametrize("name", ["h264.mp4", "open-gop.mp4", "mpeg2.mpg", "reordered-mpeg4.avi", "bare.h264"])
+def test_a_damaged_key_frame_is_refused_though_it_is_not_sampled(tmp_path, name):
+    codec, options = FILES[name]
+    scene = noise(16, 40, 3).repeat(4, 0).repeat(4, 1)
+    path = write_video(
+        tmp_path / name, (scene[:, left : left + 96].copy() for left in range(60)), codec, options=options
+    )
+    with av.open(str(path)) as container:
+        key = [bytes(packet) for packet in container.demux(video=0) if packet.is_keyframe][1]  # frame 12, for frame 20
+    data = path.read_bytes()
+    place = data.index(key[len(key) // 2 :][:12])
+    with pytest.raises(InputError, match="it is damaged"):
+        video(data[:place] + bytes(100) + data[place + 100 :])
+
+
+def plain_colour(matrix, levels, *, full=False, transfer=2):
+    """The colour that is read from a video whose three planes hold these levels."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("libx264", rate=2, width=64, height=64, options={"qp": "0"})
+        codec = stream.codec_context
+        codec.colorspace, codec.color_range, codec.color_trc = matrix, 1 + full, transfer
+        frame = av.VideoFrame(64, 64, "yuv420p")
+        for plane, level in zip(frame.planes, levels, strict=True):
+            plane.update(bytes([level]) * plane.buffer_size)
+        container.mux(stream.encode(frame) + stream.encode())
+    return video(file.getvalue()).frames[0, 9, 9].tolist()
+
+
+@pytest.mark.parametrize(
+    ("matrix", "levels", "options"),
+    [
+        (6, (91, 104, 198), {}),
+        (1, (80, 112, 198), {}),
+        (1, (80, 112, 198), {"transfer": 9}),
+        (8, (85, 94, 197), {}),
+        (8, (80, 88, 208), {"full": True}),
+    ],
+    ids=["BT.601", "BT.709", "logarithmic", "YCgCo", "full-range YCgCo"],
+)
+def test_colours_follow_the_matrix_that_a_video_states(matrix, levels, options):
+    assert plain_colour(matrix, levels, **options) == pytest.approx([200, 40, 40], abs=2)
+
+
+def test_a_matrix_that_cannot_be_converted_or_a_pyav_that_ignores_it_is_named(monkeypatch):
+    with pytest.raises(InputError, match="colour matrix, ICtCp, is not supported"):
+        plain_colour(14, (80, 112, 198))
+    monkeypatch.setattr(av, "__version__", "16.1.0")
+    with pytest.raises(InputError, match=r"PyAV 16\.1\.0 gives wrong colours: pip install 'av>=17'"):
+        plain_colour(1, (80, 112, 198))
+
+
 def add_sound(path, seconds, picture=None):
     with av.open(str(path), "w") as container:
         sound = container.add_stream("aac", rate=8000, layout="mono")

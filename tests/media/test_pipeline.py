@@ -2,6 +2,7 @@ import io
 import itertools
 import subprocess
 import sys
+import tarfile
 import threading
 
 import numpy as np
@@ -22,7 +23,7 @@ from fusedvit.media import (
     prepare_image,
     prepare_video,
 )
-from tests.media.samples import NATIVE, noise, saved, stock_processor
+from tests.media.samples import NATIVE, THREE, document, noise, numbers_in, saved, stock_processor, tar
 from tests.support import make_tower, stock_embeds, stock_twin, toy, worst_row
 
 PICTURES = noise(3, 64, 96, 3)
@@ -158,11 +159,12 @@ def test_pinned_frames_are_the_very_blocks_that_were_written(monkeypatch, size):
 @pytest.mark.gpu
 def test_a_tower_on_cuda_gets_pinned_frames(tower, monkeypatch):
     pinned, forward = [], tower.forward_frames
-    monkeypatch.setattr(
-        tower,
-        "forward_frames",
-        lambda items, levels: pinned.extend(map(torch.Tensor.is_pinned, items)) or forward(items, levels),
-    )
+
+    def noting(items, normalization):
+        pinned.extend(item.is_pinned() for item in items)
+        return forward(items, normalization)
+
+    monkeypatch.setattr(tower, "forward_frames", noting)
     encode(tower, NATIVE, [saved(PICTURES[0], "JPEG"), noise(70, 100, 3)], PICTURES)
     assert pinned == [True] * 3
 
@@ -181,6 +183,25 @@ def test_prefetch_keeps_order_when_later_items_finish_first():
         return number
 
     assert list(prefetch(work, range(20), workers=2)) == list(range(20))
+
+
+@pytest.mark.parametrize("kind", ["TIFF", "GIF", "tar"])
+def test_prefetch_gives_each_thread_its_own_item_from_an_iterator_that_reuses_one(kind):
+    moved_on = threading.Event()
+
+    def sources():
+        if kind == "tar":
+            with tarfile.open(fileobj=io.BytesIO(tar(THREE)), mode="r|") as archive:
+                yield from map(archive.extractfile, archive)
+        else:
+            yield from ImageSequence.Iterator(Image.open(io.BytesIO(document(kind, 3))))
+        moved_on.set()
+
+    def late(source):
+        assert moved_on.wait(30)
+        return numbers_in(prepare_image(source, NATIVE))
+
+    assert list(prefetch(late, sources(), workers=3)) == [[0], [1], [2]]
 
 
 def test_prefetch_reads_only_a_little_ahead():

@@ -6,9 +6,11 @@ import io
 import json
 import lzma
 import os
+import re
 import sys
 import tarfile
 import tracemalloc
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,25 +19,8 @@ import fusedvit
 from fusedvit import InputError
 from fusedvit.media import containers, count_members, members, prepare_image, shards
 from fusedvit.vit.synthetic import randomize
-from tests.media.samples import NATIVE, document, numbered, numbers_in, outcomes, saved, write_video
+from tests.media.samples import NATIVE, THREE, document, numbered, numbers_in, outcomes, png, tar, write_video
 from tests.support import TOY
-
-
-def png(number):
-    return saved(numbered(number), "PNG")
-
-
-def tar(files):
-    """From pairs of a name and its bytes, or of a name and the name that it links to."""
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        for name, data in files:
-            header = tarfile.TarInfo(name)
-            if isinstance(data, str):
-                header.type, header.linkname, data = tarfile.SYMTYPE, data, b""
-            header.size = len(data)
-            archive.addfile(header, io.BytesIO(data))
-    return file.getvalue()
 
 
 def parquet(columns, metadata=None, **options):
@@ -69,9 +54,6 @@ class Counted(io.BytesIO):
         data = super().read(size)
         self.given += len(data)
         return data
-
-
-THREE = [(f"{number}.png", png(number)) for number in range(3)]
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress, bz2.compress, lzma.compress])
@@ -216,6 +198,18 @@ def test_a_damaged_row_group_loses_only_its_own_pictures():
     assert found[:2] + found[4:] == [0, 1, 4, 5]
     assert [message[:20] for message in found[2:4]] == ["image: row 2 image: ", "image: row 3 image: "]
     assert [name for name, _ in outcomes(data[:-10])] == [None]
+
+
+def test_the_examples_of_the_manual_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, data in {"photo.jpg": png(0), "report.pdf": document("PDF", 2), "shard-000.tar": tar(THREE)}.items():
+        Path(name).write_bytes(data)
+    write_video("clip.mp4", 4)
+    encoder = fusedvit.Encoder(TOY, NATIVE, backend="torch")
+    names = {"encoder": encoder, "pil_image": numbered(1), "paths": ["photo.jpg"]}
+    manual = (Path(__file__).parents[2] / "docs/media.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    assert (len(names["pages"]), names["errors"], names["name"]) == (2, [], "2.png")
 
 
 def test_encode_takes_containers_among_pictures_and_can_go_on_past_a_broken_member():
