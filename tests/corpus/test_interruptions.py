@@ -7,13 +7,15 @@ import pytest
 
 from fusedvit.corpus import atomic
 from tests.corpus.tools import CHECKOUT, COMMAND, PYTHON, contents, counts, in_namespaces, picture, pictures
+from tests.media.test_shards import png, tar
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory, model):
     """A command's arguments, and the files that it writes when left alone."""
     folder = tmp_path_factory.mktemp("job")
-    arguments = ["encode", str(pictures(folder / "in", 90)), "--model", str(model), "--device", "cpu"]
+    (pictures(folder / "in", 40) / "shard.tar").write_bytes(tar((f"{n}.png", png(n)) for n in range(50)))
+    arguments = ["encode", str(folder / "in"), "--model", str(model), "--device", "cpu"]
     subprocess.run([*COMMAND, *arguments, "-o", folder / "clean"], check=True, cwd=CHECKOUT)
     return arguments, contents(folder / "clean")
 
