@@ -229,3 +229,20 @@ def test_a_stored_video_equals_sending_the_video(checkpoint, tmp_path):
     expected = through_vllm(checkpoint(), prompt, {"video": [(frames, metadata)]})
     assert tokens == expected[0]
     assert worst_row(embeds, expected[1]) < 5e-5
+
+
+def test_several_stored_files_equal_sending_their_media(checkpoint, tmp_path):
+    encoder, clips = fusedvit.load(checkpoint()), []
+    for count, times in [(4, (0.25, 1.25)), (2, (0.25,))]:
+        frames = np.stack([photo(seed + count) for seed in range(count)])[:, :32, :64]
+        output = dataclasses.replace(encoder.encode(videos=[frames]), timestamps=(times,))
+        fusedvit.write_embeddings(tmp_path / f"clip{count}", output)
+        metadata = {"fps": 2.0, "total_num_frames": count, "frames_indices": list(range(count))}
+        clips.append((frames, metadata | {"do_sample_frames": False}))
+    fusedvit.write_embeddings(tmp_path / "photos", encoder.encode([photo(0), photo(1)]))
+    prompt = "".join(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "image", "video", "video"))
+    stored = fusedvit.read_for_vllm(tmp_path / name for name in ("photos", "clip4", "clip2"))
+    tokens, embeds = through_vllm(checkpoint(), prompt, stored)
+    expected = through_vllm(checkpoint(), prompt, {"image": [photo(0), photo(1)], "video": clips})
+    assert tokens == expected[0]
+    assert worst_row(embeds, expected[1]) < 5e-5
