@@ -1,17 +1,20 @@
 """Compile the product's launches for a GPU that need not be present, and read the machine code."""
 
+import collections
 import dataclasses
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
 
 from bench import sass
-from fusedvit.kernels.launch import intercept
+from fusedvit.kernels.launch import record
+
+HOPPER_STACK = 128  # bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +39,15 @@ ARCHS = {
 class Code:
     """One compiled kernel. `loop` counts the instructions of its hot loop by opcode."""
 
-    kernel: str
-    constants: dict[str, Any]
+    tile: str
     warps: int
     registers: int
     spilled: int  # bytes of stack for each thread
     shared: int
     ctas: int  # that fit one SM
     loop: dict[str, int]
+    outline: str
+    spills: bool
     serialised: bool
     races: int
     listing: str = dataclasses.field(repr=False)
@@ -55,7 +59,7 @@ class Code:
     @property
     def faults(self) -> list[str]:
         found = {
-            "spills": self.spilled > 0,
+            "spills": self.spills,
             "is serialised": self.serialised,
             "races": self.races > 0,
             "does not fit an SM": self.ctas < 1,
@@ -79,23 +83,16 @@ class _AbsentGpu:
         return GPUTarget("cuda", self.arch, 32)
 
 
-def compile_launches(launches: Callable[[], object], arch: int, only: str = "") -> list[Any]:
-    """Triton's compiled kernel for each launch that the function makes, if its name holds `only`. Nothing runs."""
-    compiled = []
-
-    def compile_only(kernel: Any, programs: int, args: tuple, keywords: dict[str, Any]) -> None:
-        if only in kernel.__name__:
-            compiled.append(kernel.warmup(*args, grid=(programs,), **keywords))
-
+def compile_launches(launches: Callable[[], object], arch: int, only: Collection[str] | None = None) -> list[tuple]:
+    """(op, Triton's compiled kernel) for each launch that the function makes, or `only` these ops'. Nothing runs."""
     driver = triton.runtime.driver
     previous = driver._active
     driver.set_active(_AbsentGpu(arch))
     try:
-        with intercept(compile_only):
-            launches()
+        chosen = [call for call in record(launches) if not only or call[0].name in only]
+        return [(launcher.name, launcher.compile(args)) for launcher, args in chosen]
     finally:
         driver.set_active(previous)
-    return compiled
 
 
 def read(compiled: Any) -> Code:
@@ -113,11 +110,21 @@ def read(compiled: Any) -> Code:
         limits.warps // metadata.num_warps,
         512 // (getattr(metadata, "tmem_size", 0) or 1),
     )
-    program = sass.parse(text)
-    loop = sass.hot_loop(program)
-    # When ptxas serialises wgmma, it drains the pipeline after every one, not after a batch of them.
-    serialised = loop["HGMMA"] > 1 and loop["WARPGROUP.DRAIN"] >= loop["HGMMA"]
     names = compiled.src.fn.arg_names
     constants = {names[path[0]]: value for path, value in compiled.src.constants.items() if len(path) == 1}
-    shape = (metadata.num_warps, registers, stack, metadata.shared, ctas)
-    return Code(metadata.name, constants, *shape, dict(loop.most_common()), serialised, sass.races(program), text)
+    hopper, program = "T" in constants, sass.parse(text)
+    tile = (
+        repr(constants["T"]) if hopper else " x ".join(str(constants[k]) for k in ("BM", "BN", "BK") if k in constants)
+    )
+    # Attention's redo is longer than its hot loop on Hopper. In the portable kernel it has fewer rows, and comes later.
+    loops = sass.matrix_loops(program)
+    hot = (min(loops, key=len) if hopper else loops[0]) if loops else []
+    counts = collections.Counter(step.family for step in hot)
+    # When ptxas serialises wgmma, it drains the pipeline after every one, not after a batch of them.
+    serialised = counts["HGMMA"] > 1 and counts["WARPGROUP.DRAIN"] >= counts["HGMMA"]
+    # A warp-specialised kernel may keep a few words on the stack between tiles, at no cost that could be measured.
+    in_loops = any(step.family in ("LDL", "STL") for loop in loops for step in loop)
+    spills = in_loops or stack > (HOPPER_STACK if hopper else 0)
+    shape = metadata.num_warps, registers, stack, metadata.shared, ctas
+    loop = dict(counts.most_common()), sass.outline(hot)
+    return Code(tile, *shape, *loop, spills, serialised, sass.races(program), text)

@@ -16,11 +16,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import timing
 from fusedvit.errors import BackendError
-from fusedvit.kernels import libraries, twins
-from fusedvit.kernels.inputs import Activation, NormLinear
+from fusedvit.kernels import libraries, reference
+from fusedvit.kernels.inputs import Activation
 from fusedvit.loader import meta_parameters
 from fusedvit.vit import plan
-from fusedvit.vit.model import VisionGraph
+from fusedvit.vit.model import VisionModel
 from fusedvit.vit.tower import Tower
 
 
@@ -39,19 +39,20 @@ def _plain(function: Callable[[Tensor, Tensor], Any], note: str = "") -> Engine:
     return lambda *inputs: Run(functools.partial(function, *inputs), functools.partial(function, *inputs), note)
 
 
-def without_graphs(tower: Tower, backend: str) -> Tower:
-    """A second tower on the same weights, which launches every kernel itself."""
+def sharing_weights(tower: Tower, **options: Any) -> Tower:
+    """A second tower on the same weights."""
     with meta_parameters():
-        eager = Tower(tower.config, backend=backend, graphs=False)
-    eager.load_state_dict(tower.state_dict(), assign=True)
-    return eager
+        second = Tower(tower.config, **options).requires_grad_(False)
+    second.load_state_dict(tower.state_dict(), assign=True)
+    return second
 
 
 def fusedvit(tower: Tower) -> Engine:
-    eager = without_graphs(tower, tower.runtime.options.backend)
+    eager = sharing_weights(tower, backend=tower.runtime.options.backend, graphs=False)
 
     def prepare(pixels: Tensor, grid: Tensor) -> Run:
-        return Run(lambda: [tower(pixels, grid).embeds], lambda: [eager(pixels, grid).embeds])
+        on_host = grid.cpu()
+        return Run(lambda: [tower(pixels, on_host).embeds], lambda: [eager(pixels, on_host).embeds])
 
     return prepare
 
@@ -92,7 +93,7 @@ def transformers_flash(tower: Tower) -> Engine:
 
     def attention(_: nn.Module, *qkv: Tensor, cu_seq_lens_q: Tensor, max_length_q: Any, **__: Any) -> tuple:
         q, k, v = (x[0].transpose(0, 1) for x in qkv)
-        return attend(q, k, v, libraries.Bounds(cu_seq_lens_q, int(max_length_q), q.device))[None], None
+        return attend(q, k, v, libraries.SeqLens(cu_seq_lens_q, int(max_length_q), q.device))[None], None
 
     if not packaged:
         AttentionInterface.register("flash_attention_2", attention)
@@ -102,7 +103,10 @@ def transformers_flash(tower: Tower) -> Engine:
 
 
 def attention_library(name: str, like: Tensor, head_size: int) -> libraries.Attend:
-    """As `libraries.library`, with two more that only serve as peers: cuDNN, and the `fa3-fwd` build."""
+    """As `libraries.library`, with three more that only serve as peers: cuDNN, the `fa3-fwd` build, and version 4."""
+    if name == "flash4":
+        varlen = importlib.import_module("flash_attn.cute.interface").flash_attn_varlen_func
+        return libraries.flash(functools.partial(_flash4, varlen))
     if name == "cudnn":
         if not like.is_cuda:
             raise BackendError("cuDNN needs a CUDA GPU")
@@ -110,6 +114,12 @@ def attention_library(name: str, like: Tensor, head_size: int) -> libraries.Atte
     if name == "flash3" and like.is_cuda and not importlib.util.find_spec("flash_attn_interface"):
         return libraries.flash(importlib.import_module("fa3_fwd_interface").flash_attn_varlen_func)
     return libraries.library(name, like.device, like.dtype, head_size)
+
+
+def _flash4(varlen: Callable, q: Tensor, k: Tensor, v: Tensor, *seqlens: Any) -> Tensor:
+    names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+    out = varlen(q, k, v, **dict(zip(names, seqlens, strict=True)))
+    return out[0] if isinstance(out, tuple) else out
 
 
 def _add_norm(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -134,42 +144,42 @@ def _compiled(function: Callable) -> Callable:
     return call
 
 
-class TunedOps(twins.TorchOps):
-    """The best that libraries give. The stream is (x, its next LayerNorm).
+class TunedOps(reference.ReferenceOps):
+    """The best that libraries give. The residual is (x, what is yet to be added to it).
 
     GEMMs are cuBLAS, with bias and GELU in its epilogue. `torch.compile` fuses all that lies between them: the residual
     with LayerNorm, and rotary. Positions are computed beforehand, for free.
     """
 
-    def __init__(self, graph: VisionGraph, batch: plan.Batch, attend: libraries.Attend) -> None:
-        super().__init__(*batch, graph.config.geometry, attend)
-        self._positions = twins.resample(graph.pos_embed, self._places).to(graph.pos_embed.weight.dtype)
+    def __init__(self, model: VisionModel, batch: plan.Batch, attend: libraries.Attend) -> None:
+        super().__init__(*batch, model.config.geometry, attend)
+        self._table = reference.resample(model.pos_embed, self._positions).to(model.pos_embed.weight.dtype)
+        self._sum = self._table
 
-    def _write(self, x: Tensor, update: Tensor, reader: NormLinear | None) -> tuple[Tensor, Tensor | None]:
-        if reader is None:
-            return x + update, None
-        return _compiled(_add_norm)(x, update, reader.norm.weight, reader.norm.bias, reader.norm.eps)
+    def _normed(self, x: Any, norm: nn.LayerNorm) -> Tensor:
+        self._sum, normed = _compiled(_add_norm)(*x, norm.weight, norm.bias, norm.eps)
+        return normed
 
-    def embed(self, projection: nn.Conv3d, table: nn.Embedding, reader: NormLinear) -> Any:
-        weight = projection.weight.flatten(1)
-        return self._write(
-            self._positions, F.linear(self._pixels.data.to(weight.dtype), weight, projection.bias), reader
-        )
+    def embed(self, projection: nn.Conv3d, table: nn.Embedding) -> Any:
+        return self._table, self._project(projection, self._pixels.data.to(self._table.dtype))
 
-    def project(self, x: Any, layers: NormLinear) -> tuple[Tensor, ...]:
-        qkv = layers.linear(x[1]).unflatten(1, (3, self._geometry.heads, -1))
-        return *_compiled(twins.rotate)(qkv[:, :2], self._cos, self._sin).unbind(1), qkv[:, 2]
+    def norm_qkv_rope(self, x: Any, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, ...]:
+        qkv = linear(self._normed(x, norm)).unflatten(1, (3, self._geometry.heads, -1))
+        return *_compiled(reference.rotate)(qkv[:, :2], self._cos, self._sin).unbind(1), qkv[:, 2]
 
-    def expand(self, x: Any, layers: NormLinear, activation: Activation) -> Tensor:
-        if x[1].is_cuda and activation == "gelu_tanh":  # cuBLASLt's GELU is the tanh one
-            return torch._addmm_activation(layers.linear.bias, x[1], layers.linear.weight.T, use_gelu=True)
-        return twins.ACTIVATIONS[activation](layers.linear(x[1]))
+    def norm_fc1(self, x: Any, norm: nn.LayerNorm, linear: nn.Linear, activation: Activation) -> Tensor:
+        normed = self._normed(x, norm)
+        if normed.is_cuda and activation == "gelu_tanh":  # cuBLASLt's GELU is the tanh one
+            return torch._addmm_activation(linear.bias, normed, linear.weight.T, use_gelu=True)
+        return reference.ACTIVATIONS[activation](linear(normed))
 
-    def add(self, x: Any, branch: Tensor, linear: nn.Linear, reader: NormLinear | None) -> Any:
-        return self._write(x[0], linear(branch), reader)
+    def linear_residual(self, branch: Tensor, linear: nn.Linear, x: Any) -> Any:
+        return self._sum, linear(branch)
 
-    def merge(self, x: Any, layers: NormLinear, output: nn.Linear, slot: int) -> Tensor:
-        return super().merge(x[0], layers, output, slot)
+    def merge(self, x: Any, norm: nn.LayerNorm, fc1: nn.Linear, fc2: nn.Linear) -> Tensor:
+        wide = (part.view(-1, len(norm.weight)) for part in x)
+        normed = _compiled(_add_norm)(*wide, norm.weight, norm.bias, norm.eps)[1]
+        return fc2(F.gelu(fc1(normed.view(-1, fc1.in_features))))
 
 
 def tuned(tower: Tower) -> Engine:
@@ -179,12 +189,12 @@ def tuned(tower: Tower) -> Engine:
     def prepare(pixels: Tensor, grid: Tensor) -> Run:
         batch = plan.from_patches(pixels, np.array(grid.tolist()), None, config)
         q, k, v = like.new_empty(3, len(pixels), config.num_heads, config.head_size).normal_()
-        bounds, found, calls = libraries.Bounds.of(batch.segments.bounds, like.device), {}, {}
-        for name in ("flash3", "cudnn", "flash2") if like.is_cuda else ("sdpa",):
+        seqlens, found, calls = libraries.SeqLens.of(batch.segments.cu_seqlens, like.device), {}, {}
+        for name in ("flash3", "flash4", "cudnn", "flash2") if like.is_cuda else ("sdpa",):
             with contextlib.suppress(Exception):  # the attention section says why one is missing
                 found[name] = attention_library(name, like, config.head_size)
-                found[name](q, k, v, bounds)
-                calls[name] = timing.Replay(functools.partial(found[name], q, k, v, bounds))
+                found[name](q, k, v, seqlens)
+                calls[name] = timing.Replay(functools.partial(found[name], q, k, v, seqlens))
         times = timing.interleave(calls, 3)
         best = min(times, key=lambda name: min(times[name]))
         ops = TunedOps(tower, batch, found[best])

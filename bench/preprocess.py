@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from bench import timing
-from fusedvit.kernels import twins
+from fusedvit.kernels import reference
 from fusedvit.media import Preprocessing, prepare_image
 from fusedvit.vit import plan
 from fusedvit.vit.config import VisionConfig
@@ -58,7 +58,7 @@ def _compare(path: Path, processor: Any, repeats: int) -> dict[str, Any]:
 
     def ours() -> plan.Batch:
         item = prepare_image(path, settings, pin=torch.cuda.is_available())
-        return plan.from_frames([item.frames], item.normalization, config, pin=False)[0]
+        return plan.from_frames([item.frames], item.normalization, config)[0]
 
     def stock(image: Any) -> Tensor:
         return processor(images=image, return_tensors="pt")["pixel_values"]
@@ -74,7 +74,7 @@ def _compare(path: Path, processor: Any, repeats: int) -> dict[str, Any]:
         "speedup": round(min(stock_ms) / ours_ms, 2),
         "stock_bytes": expected.nbytes,
         "fusedvit_bytes": pixels.data.nbytes,
-        "same_pixels": torch.equal(twins.patches(pixels, segments, config.geometry), expected),
+        "same_pixels": torch.equal(reference.patches(pixels, segments, config.geometry), expected),
     }
 
 

@@ -17,12 +17,17 @@ TITLES = {
     "attention": "Attention alone",
     "gemms": "Each GEMM with what is fused into it",
     "files": "From a JPEG file to embeddings",
-    "python": "Python time of one pass, without its launches",
+    "latency": "A small call, beside the device's own time for it",
+    "launching": "The host's time to launch a pass without a graph, beside the device's",
+    "cold": "From an empty Triton cache",
 }
 FORMATS = {
     "median_ms": ("Median ms", "{:.4g}"),
     "spread": ("Spread", "{:.1%}"),
     "ratio": ("Time / ours", "{:.2f}x"),
+    "sustained_ms": ("Sustained ms", "{:.4g}"),
+    "sustained_ratio": ("Sustained / ours", "{:.2f}x"),
+    "host_ms": ("Host ms", "{:.3f}"),
     "tflops": ("TFLOP/s", "{:.3g}"),
     "share": ("Of ceiling", "{:.0%}"),
     "peak_mb": ("Peak MB", "{:.0f}"),
@@ -65,8 +70,10 @@ def table(rows: list[Row], ceiling: float) -> str:
             values = dict(row)
             if OURS in engines and len(engines) > 1:
                 values["ratio"] = row["median_ms"] / engines[OURS]["median_ms"]
+                if "sustained_ms" in row:
+                    values["sustained_ratio"] = row["sustained_ms"] / engines[OURS]["sustained_ms"]
             if "flops" in row:
-                values["tflops"] = row["flops"] / row["median_ms"] / 1e9
+                values["tflops"] = row["flops"] / row.get("sustained_ms", row["median_ms"]) / 1e9
                 values["share"] = values["tflops"] / ceiling
             cells = {title: form.format(values[key]) if key in values else "" for key, (title, form) in FORMATS.items()}
             lines.append({"Tower": tower, "Workload": workload, "Engine": engine, **cells, "Note": row.get("note", "")})
@@ -85,35 +92,32 @@ def ratios(rows: Iterable[Row], peers: Sequence[str], field: str = "median_ms", 
 
 
 def targets(result: Row) -> str:
-    """The project's targets for an H100, met or not."""
-    encoder = result.get("rows", [])
-    long = [
-        r
-        for r in result.get("attention", [])
-        if r["tower"] == "8b" and r["workload"] in ("photo", "1080p", "page", "12mp")
-    ]
-    worst, mean = min, statistics.geometric_mean
-    goals: list[tuple[str, float, Any, dict[str, float]]] = [
-        ("Speed against transformers-flash, worst workload", 2.0, worst, ratios(encoder, ["transformers-flash"])),
-        ("Speed against tuned, geometric mean", 1.3, mean, ratios(encoder, ["tuned"])),
-        ("Speed against tuned, worst workload", 1.0, worst, ratios(encoder, ["tuned"])),
-        ("Attention against FlashAttention 2, worst", 2.0, worst, ratios(long, ["flash2"])),
-        ("Attention against FlashAttention 3 and cuDNN, worst", 1.2, worst, ratios(long, ["flash3", "cudnn"])),
-        ("JPEG to embeddings against stock, worst", 3.0, worst, ratios(result.get("files", []), ["transformers"])),
-        (
-            "transformers-flash's memory over ours, worst",
-            2.0,
-            worst,
-            ratios(encoder, ["transformers-flash"], "peak_mb"),
-        ),
-        ("Stock's error over ours, worst", 1.0, worst, ratios(encoder, ["transformers-sdpa"], "error")),
-    ]
-    rows = []
-    for name, goal, reduce, found in goals:
-        value = reduce(found.values()) if found else None
-        outcome = "not measured" if value is None else f"{value:.2f}x, {'met' if value >= goal else 'missed'}"
-        rows.append({"Target": name, "Goal": f"{goal:.1f}x", "Result": outcome})
-    return markdown(rows)
+    """The project's targets for an H100, met or not. A speed must meet its goal in single calls and sustained."""
+
+    def rows_of(section: str, tower: str | None = None, workload: str | None = None) -> list[Row]:
+        rows = result.get(key_of(section), [])
+        return [row for row in rows if tower in (None, row["tower"]) and workload in (None, row.get("workload"))]
+
+    worst, mean, packed = min, statistics.geometric_mean, f"{OURS}-packed"
+    times, everything = ("median_ms", "sustained_ms"), rows_of("encoder")
+    goals: list[tuple[str, float, Any, list[Row], str, tuple[str, ...], str]] = [
+        ("Against transformers-flash, worst workload", 2.2, worst, everything, "transformers-flash", times, OURS),
+        ("Against tuned, geometric mean, 8B", 1.35, mean, rows_of("encoder", "8b"), "tuned", times, OURS),
+        ("Against tuned, geometric mean, 2B", 1.2, mean, rows_of("encoder", "2b"), "tuned", times, OURS),
+        ("Against tuned, worst workload", 1.0, worst, everything, "tuned", times, OURS),
+        ("Long attention against flash3, 72", 1.6, worst, rows_of("attention", "8b", "page"), "flash3", times, packed),
+        ("Long attention against flash3, 64", 1.3, worst, rows_of("attention", "2b", "page"), "flash3", times, packed),
+        ("JPEG to embeddings against stock, worst", 3.0, worst, rows_of("files"), "transformers", times, OURS),
+        ("Stock's memory over ours, worst", 2.0, worst, everything, "transformers-flash", ("peak_mb",), OURS),
+        ("Stock's error over ours, worst", 1 / 0.6, worst, everything, "transformers-sdpa", ("error",), OURS),
+    ]  # fmt: skip
+    lines = []
+    for name, goal, reduce, rows, peer, fields, ours in goals:
+        values = [reduce(found.values()) for field in fields if (found := ratios(rows, [peer], field, ours))]
+        shown = " / ".join(f"{value:.2f}x" for value in values)
+        outcome = f"{shown}, {'met' if min(values) >= goal else 'missed'}" if values else "not measured"
+        lines.append({"Target": name, "Goal": f"{goal:.2f}x", "Result (single / sustained)": outcome})
+    return markdown(lines)
 
 
 def faults(result: Row) -> list[str]:
@@ -129,7 +133,7 @@ def faults(result: Row) -> list[str]:
 
 
 def text(result: Row) -> str:
-    from bench import hosts, preprocess
+    from bench import preprocess
 
     versions = ", ".join(f"{name} {version}" for name, version in result["versions"].items())
     parts = [
@@ -145,8 +149,9 @@ def text(result: Row) -> str:
             parts += [f"## {title}", table(rows, result["ceiling_tflops"])]
     if "preprocess" in result:
         parts += ["## From a JPEG file to the tensor that is uploaded", preprocess.table(result["preprocess"])]
-    if "hosts" in result:
-        parts += ["## Inside transformers", hosts.table(result["hosts"])]
+    if "corpus" in result:
+        rounded = [{k: round(v, 2) if isinstance(v, float) else v for k, v in row.items()} for row in result["corpus"]]
+        parts += ["## `fusedvit encode` beside the bare encoder", markdown(rounded)]
     if result["gpu"]:
         parts += ["## Targets", targets(result)]
     return "\n\n".join(parts)

@@ -11,6 +11,7 @@ import platform
 import re
 import subprocess
 import sys
+import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,12 @@ sys.path.insert(0, str(CHECKOUT))
 
 import torch  # noqa: E402
 
-from bench import hosts, peers, preprocess, report, sections, timing  # noqa: E402
+from bench import corpus, host_time, peers, preprocess, report, sections, timing  # noqa: E402
 from fusedvit.vit.synthetic import TOWERS  # noqa: E402
 
-PACKAGES = ("torch", "triton", "transformers", "flash-attn", "fa3-fwd", "vllm")
-SECTIONS = [*sections.SECTIONS, "preprocess", "hosts"]
+PACKAGES = ("torch", "triton", "transformers", "flash-attn", "fa3-fwd", "flash-attn-4", "vllm")
+BY_TOWER = sections.SECTIONS | host_time.SECTIONS
+SECTIONS = [*BY_TOWER, "corpus", "preprocess"]
 
 
 def arguments(gpu: bool) -> argparse.Namespace:
@@ -41,7 +43,9 @@ def arguments(gpu: bool) -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=3, help="the least number of timed rounds")
     parser.add_argument("--seconds", type=float, default=1.0, help="more rounds while a workload has this time left")
     parser.add_argument("--seed", type=int, default=0, help="draws the pixels, and the mixed workload's sizes")
-    parser.add_argument("--output", type=Path, help="default: bench/results/<gpu>.json, and its chart beside it")
+    parser.add_argument("--files", type=int, default=2500, help="pictures in the corpus section")
+    parser.add_argument("--scratch", type=Path, help="where the corpus section writes: 10 MB a file for the 8B tower")
+    parser.add_argument("--output", type=Path, help="default: out/<gpu>.json, and its chart beside it")
     return parser.parse_args()
 
 
@@ -83,7 +87,7 @@ def main() -> None:
     options = arguments(device.type == "cuda")
     header, dtype = describe(device, options), getattr(torch, options.dtype)
     slug = re.sub(r"\W+", "-", (header["gpu"] or "cpu").lower())
-    results = Results(options.output or CHECKOUT / "bench/results" / f"{slug}.json", header)
+    results = Results(options.output or CHECKOUT / "out" / f"{slug}.json", header)
     torch.manual_seed(options.seed)
     torch.backends.cudnn.allow_tf32 = False  # the fp32 reference must be true fp32
     results.data["ceiling_tflops"] = timing.matrix_ceiling(device, dtype)
@@ -93,12 +97,13 @@ def main() -> None:
         setup = sections.Setup(
             tower, grids, options.engines, options.backend, device, dtype, options.rounds, options.seconds
         )
-        for section in filter(sections.SECTIONS.__contains__, options.sections):
-            for rows in sections.SECTIONS[section](setup):
+        for section in filter(BY_TOWER.__contains__, options.sections):
+            for rows in BY_TOWER[section](setup):
                 results.add(section, [{"tower": tower, **row} for row in rows])
                 print(f"{section}: {tower} {rows[0]['workload']}", file=sys.stderr, flush=True)
-        if "hosts" in options.sections:
-            results.add("hosts", hosts.measure(tower, dict(list(grids.items())[:2]), 3 * options.rounds))
+        if "corpus" in options.sections:
+            with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+                results.add("corpus", corpus.against_bare_encoder(tower, options.files, Path(folder)))
     if "preprocess" in options.sections:
         results.add("preprocess", preprocess.measure(3 * options.rounds))
 

@@ -1,10 +1,11 @@
 """Reading a `cuobjdump -sass` listing: the hot loop, and races with asynchronous wgmma."""
 
-import collections
+import itertools
 import re
 from typing import NamedTuple
 
 MATRIX = re.compile(r"HGMMA|HMMA|UTC\w*MMA")
+LANDMARK = re.compile(r"H\w*MMA\.\w+|WARPGROUP\.DEPBAR|BAR\.\w+|SYNCS\.\w+|LDL|STL")
 WRITES_NO_REGISTER = re.compile(r"ST|BAR|BRA|RED|UTMA|LDGSTS|WARPSYNC|NANOSLEEP")
 WRITES_SECOND_OPERAND = re.compile(r"SHFL|LOP3|ATOM")  # when the first is a predicate
 
@@ -58,14 +59,24 @@ def parse(listing: str) -> list[Instruction]:
     ]
 
 
-def hot_loop(program: list[Instruction]) -> collections.Counter[str]:
-    """The first innermost loop with matrix instructions, by family. In attention the redo's loop comes later."""
-    for last in program:
-        if (start := last.target) is not None and start < last.address:
-            body = [step.family for step in program if start <= step.address <= last.address]
-            if any(map(MATRIX.match, body)) and "EXIT" not in body:
-                return collections.Counter(body)
-    return collections.Counter()
+def matrix_loops(program: list[Instruction]) -> list[list[Instruction]]:
+    """The innermost loops with matrix instructions, in order of address."""
+    jumps = [(step.target, step.address) for step in program if step.target is not None and step.target < step.address]
+    bodies = [[step for step in program if start <= step.address <= end] for start, end in jumps]
+    loops = [
+        body
+        for body in bodies
+        if any(MATRIX.match(step.opcode) for step in body) and all(step.opcode != "EXIT" for step in body)
+    ]
+    spans = [(loop[0].address, loop[-1].address) for loop in loops]
+    nested = [any(a <= c and d <= b and (a, b) != (c, d) for c, d in spans) for a, b in spans]
+    return [loop for loop, outer in zip(loops, nested, strict=True) if not outer]
+
+
+def outline(loop: list[Instruction]) -> str:
+    """The order of a loop's products, waits, barriers and spills."""
+    marks = (found[0] for step in loop if (found := LANDMARK.match(step.opcode)))
+    return " ".join(f"{name}*{len(list(run))}" for name, run in itertools.groupby(marks))
 
 
 def races(program: list[Instruction]) -> int:

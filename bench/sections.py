@@ -15,8 +15,8 @@ from torch import Tensor
 from bench import peers, preprocess, timing
 from bench.report import OURS, Row
 from fusedvit import Encoder, FusedVitError, varlen_attention
-from fusedvit.kernels import libraries, support, tiles
-from fusedvit.kernels.heads import Split
+from fusedvit.kernels import libraries, platforms
+from fusedvit.kernels.first_use import relative_error
 from fusedvit.loader import meta_parameters
 from fusedvit.vit import plan
 from fusedvit.vit.config import VisionConfig
@@ -45,10 +45,10 @@ def flops(config: VisionConfig, lengths: Sequence[int]) -> dict[str, float]:
     hidden, tokens, joined = config.hidden_size, sum(lengths), config.hidden_size * config.window
     block = {
         "qkv": 6.0 * tokens * hidden**2,
-        Split.of(config.head_size).tile_name: 4.0 * hidden * sum(length**2 for length in lengths),
-        "projection": 2.0 * tokens * hidden**2,
-        "mlp_in": 2.0 * tokens * hidden * config.intermediate_size,
-        "mlp_out": 2.0 * tokens * hidden * config.intermediate_size,
+        "attention": 4.0 * hidden * sum(length**2 for length in lengths),
+        "proj": 2.0 * tokens * hidden**2,
+        "fc1": 2.0 * tokens * hidden * config.intermediate_size,
+        "fc2": 2.0 * tokens * hidden * config.intermediate_size,
     }
     embed, merger = (
         2.0 * tokens * hidden * config.patch_width,
@@ -112,14 +112,24 @@ def encoder(setup: Setup) -> Iterator[list[Row]]:
             for name, engine in engines.items()
         }
         timed = timing.interleave({name: call for name, call in calls.items() if call}, setup.rounds, setup.seconds)
+        _summarize(rows, calls, timed, setup.seconds / 2 if setup.device.type == "cuda" else 0)
         if OURS in timed:
             rows[OURS]["note"] = _path(tower)
-        yield [row | (timing.summary(timed[name]) if name in timed else {}) for name, row in rows.items()]
+        yield list(rows.values())
+
+
+def _summarize(rows: dict[str, Row], calls: Mapping, timed: Mapping, seconds: float, repeats: int = 1) -> None:
+    """Add each engine's single calls to its row, and time it under sustained load."""
+    for name, times in timed.items():
+        rows[name] |= timing.summary(times, repeats)
+        if seconds:
+            rows[name]["sustained_ms"] = timing.sustained(calls[name], min(times), seconds) / repeats
 
 
 def _path(tower: Encoder) -> str:
-    interpreted = tower.backend == "triton" and support.interpreted()
-    return f"{tower.backend} backend" + (", INTERPRETED: not a speed" if interpreted else "")
+    backend = tower.runtime.choose(tower)
+    interpreted = backend.name == "triton" and platforms.interpreted()
+    return getattr(backend, "family", "torch backend") + (", INTERPRETED: not a speed" if interpreted else "")
 
 
 def _first_call(engine: peers.Engine, inputs: tuple[Tensor, Tensor], exact: Tensor, row: Row) -> Callable[[], Any]:
@@ -127,7 +137,7 @@ def _first_call(engine: peers.Engine, inputs: tuple[Tensor, Tensor], exact: Tens
     started: list[Any] = []
     row["cold_ms"] = timing.milliseconds(lambda: started.extend([run := engine(*inputs), run.call()]))
     run, features = started
-    row.update(error=support.relative_error(torch.cat(features, dim=1), exact), note=run.note)
+    row.update(error=relative_error(torch.cat(features, dim=1), exact), note=run.note)
     if exact.is_cuda:
         run.uncaptured()
         row["peak_mb"] = timing.peak_megabytes(run.uncaptured)
@@ -143,16 +153,18 @@ def _device_times(
 ) -> list[Row]:
     rows: dict[str, Row] = {name: {"workload": workload, "engine": name, "flops": flops} for name in makers}
 
+    repeats = max(1, min(10, round(3e12 / flops))) if setup.device.type == "cuda" else 1
+
     def ready(name: str) -> timing.Replay:
         call = makers[name]()
         result: Any = call()
         if exact is not None:
-            rows[name]["error"] = support.relative_error(result.view(exact.shape), exact)
-        return timing.Replay(call, 10)
+            rows[name]["error"] = relative_error(result.view(exact.shape), exact)
+        return timing.Replay(call, repeats)
 
     graphs = {name: graph for name in makers if (graph := attempt(rows[name], functools.partial(ready, name)))}
-    for name, times in timing.interleave(graphs, setup.rounds, setup.seconds / 8).items():
-        rows[name] |= timing.summary(times, graphs[name].repeats)
+    timed, on_gpu = timing.interleave(graphs, setup.rounds), setup.device.type == "cuda"
+    _summarize(rows, graphs, timed, on_gpu * setup.seconds / 10, repeats)
     return list(rows.values())
 
 
@@ -163,47 +175,63 @@ def attention(setup: Setup) -> Iterator[list[Row]]:
 
 
 def _attention(setup: Setup, workload: str, batch: plan.Batch) -> list[Row]:
-    from bench import ops
-    from fusedvit.kernels.attention import pack_heads
-    from fusedvit.vit import fused
+    from bench import launches
 
-    config, table = TOWERS[setup.tower], tiles.for_device(setup.device, setup.dtype)
-    size, bounds = config.head_size, libraries.Bounds.of(batch.segments.bounds, setup.device)
+    config = TOWERS[setup.tower]
+    size, seqlens = config.head_size, libraries.SeqLens.of(batch.segments.cu_seqlens, setup.device)
     q, k, v = torch.randn(3, batch.tokens, config.num_heads, size, device=setup.device, dtype=setup.dtype)
 
     def packed() -> timing.Call:
-        support.obstacle("triton", setup.device, setup.dtype, size)
-        graph = ops.one_block(config, setup.device, setup.dtype)
-        return functools.partial(fused.eager_ops(graph, batch, table).attend, pack_heads(q, k, v))
+        platforms.fallback_reason("triton", setup.device, setup.dtype, size)
+        backend = launches.bind(launches.one_block(config, setup.device, setup.dtype))
+        fused = backend.start(batch, backend.tiles(batch.tokens), backend.outputs(batch.tokens))
+        fused.space.heads.fill(q, k, v)
+        steps = [step for step in backend.steps if step.spec.op == "attention"]
+        return lambda: (fused.run(steps), fused.space.branch)[1]  # type: ignore[func-returns-value]
 
     def library(name: str) -> timing.Call:
-        return functools.partial(peers.attention_library(name, q, size), q, k, v, bounds)
+        return functools.partial(peers.attention_library(name, q, size), q, k, v, seqlens)
 
     makers: dict[str, Callable[[], timing.Call]] = {
-        OURS: lambda: functools.partial(varlen_attention, q, k, v, bounds.on_device, bounds.longest, "triton"),
+        OURS: lambda: functools.partial(varlen_attention, q, k, v, seqlens.on_device, seqlens.max_seqlen, "triton"),
         f"{OURS}-packed": packed,
-        **{name: functools.partial(library, name) for name in ("flash2", "flash3", "cudnn", "sdpa")},
+        **{name: functools.partial(library, name) for name in ("flash2", "flash3", "flash4", "cudnn")},
     }
-    flops = next(count for name, count in setup.flops(batch).items() if name.startswith("attention"))
-    return _device_times(setup, workload, flops, makers, libraries.sdpa(q.float(), k.float(), v.float(), bounds))
+    exact = libraries.sdpa(q.float(), k.float(), v.float(), seqlens)
+    return _device_times(setup, workload, setup.flops(batch)["attention"], makers, exact)
 
 
 def gemms(setup: Setup) -> Iterator[list[Row]]:
-    """Each fused GEMM against cuBLAS with its separate, compiled ops. Each side pays for one LayerNorm a residual."""
-    from bench import ops
+    """Each fused GEMM against cuBLAS with its separate, compiled ops. There the reader pays for adding the residual."""
+    from bench import launches
 
-    support.obstacle("triton", setup.device, setup.dtype, TOWERS[setup.tower].head_size)
-    graph = ops.one_block(TOWERS[setup.tower], setup.device, setup.dtype)
+    platforms.fallback_reason("triton", setup.device, setup.dtype, TOWERS[setup.tower].head_size)
+    model = launches.one_block(TOWERS[setup.tower], setup.device, setup.dtype)
+    backend = launches.bind(model)
     for workload, sizes in setup.workloads.items():
         batch = setup.batch(sizes)
         both = {
-            OURS: ops.fused_steps(graph, batch, tiles.for_device(setup.device, setup.dtype)),
-            "cublas": ops.steps(graph, peers.TunedOps(graph, batch, libraries.sdpa)),
+            OURS: launches.single_ops(backend, batch, backend.tiles(batch.tokens)),
+            "cublas": _library_ops(model, peers.TunedOps(model, batch, libraries.sdpa)),
         }
-        for name in both[OURS]:
-            if not name.startswith("attention"):
-                makers = {engine: functools.partial(calls.__getitem__, name) for engine, calls in both.items()}
-                yield _device_times(setup, f"{workload} {name}", setup.flops(batch)[name], makers)
+        for name in both["cublas"]:
+            makers = {engine: functools.partial(calls.__getitem__, name) for engine, calls in both.items()}
+            yield _device_times(setup, f"{workload} {name}", setup.flops(batch)[name], makers)
+
+
+def _library_ops(model: Any, ops: peers.TunedOps) -> dict[str, timing.Call]:
+    block, calls = model.blocks[0], {}
+
+    def step(name: str, op: Callable, *arguments: object) -> Any:
+        calls[name] = functools.partial(op, *arguments)
+        return calls[name]()
+
+    x = step("embed", ops.embed, model.patch_embed.proj, model.pos_embed)
+    branch = ops.attention(step("qkv", ops.norm_qkv_rope, x, block.norm1, block.attn.qkv))
+    x = step("proj", ops.linear_residual, branch, block.attn.proj, x)
+    branch = step("fc1", ops.norm_fc1, x, block.norm2, block.mlp.linear_fc1, block.mlp.activation)
+    step("merger", model.merger, step("fc2", ops.linear_residual, branch, block.mlp.linear_fc2, x), ops)
+    return dict(calls)
 
 
 def files(setup: Setup) -> Iterator[list[Row]]:
@@ -228,21 +256,4 @@ def files(setup: Setup) -> Iterator[list[Row]]:
                 ]
 
 
-def python(setup: Setup) -> Iterator[list[Row]]:
-    """The host's own time for a pass of 4,096 patches without a CUDA graph, up to Triton's launcher."""
-    from fusedvit.kernels.launch import intercept
-
-    tower = peers.without_graphs(setup.encoder, "triton")
-    tower.runtime.obstacle(tower)  # runs the first-use check, which needs real launches
-    pixels = setup.batch([(1, 64, 64)]).pixels.data
-    grids = {
-        f"{n} x {side * side} patches": torch.tensor([(1, side, side)] * n) for n, side in [(1, 64), (64, 8), (1024, 2)]
-    }
-    calls: dict[str, timing.Call] = {name: functools.partial(tower, pixels, grid) for name, grid in grids.items()}
-    calls["the walk that freeze() saves"] = functools.partial(tower.runtime.obstacle, tower)
-    with intercept(lambda *_: None):
-        timed = timing.interleave(calls, 30 * setup.rounds)
-    yield [{"workload": name, "engine": OURS, **timing.summary(times)} for name, times in timed.items()]
-
-
-SECTIONS = {"encoder": encoder, "attention": attention, "gemms": gemms, "files": files, "python": python}
+SECTIONS = {"encoder": encoder, "attention": attention, "gemms": gemms, "files": files}

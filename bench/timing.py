@@ -36,6 +36,20 @@ def interleave(calls: Mapping[Key, Call], rounds: int, seconds: float = 0) -> di
     return times
 
 
+def sustained(call: Call, each_ms: float, seconds: float) -> float:
+    """Milliseconds a call, back to back for about `seconds`, once half as long has let the GPU's clock settle."""
+    count = max(1, round(seconds * 1e3 / each_ms))
+    for _ in range(count // 2):
+        call()
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(count):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / count
+
+
 def summary(times: list[float], repeats: int = 1) -> dict[str, float]:
     """The median, and the interquartile range as a share of it."""
     low, median, high = statistics.quantiles(times, method="inclusive") if len(times) > 1 else times * 3

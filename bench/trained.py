@@ -1,4 +1,4 @@
-"""Trained ViTs moved into this graph, for weights with real outliers. Run it to count attention's redone tiles.
+"""Trained ViTs moved into this model, for weights with real outliers. Run it to count attention's redone tiles.
 
 TRITON_INTERPRET=1 python -m bench.trained [--sides 14 32]
 """
@@ -17,9 +17,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bench import report, timing
-from bench.ops import HALF
-from fusedvit.kernels import libraries, support, tiles, varlen
-from fusedvit.kernels.twins import TorchOps
+from bench.launches import HALF
+from fusedvit.kernels import libraries, platforms, varlen
+from fusedvit.kernels.reference import ReferenceOps
 from fusedvit.vit import plan
 from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.synthetic import randomize
@@ -76,19 +76,18 @@ def photograph(side: int) -> Tensor:
 
 
 def count_redone(model: str, patches_per_side: int, device: torch.device) -> dict[str, object]:
-    """Run every block in bf16 with our attention kernel, and count the tiles that it redid."""
-    graph = tower(model).to(device, torch.bfloat16)
-    config, table = graph.config, tiles.for_device(device, torch.bfloat16)
-    (pixels, segments), _ = plan.from_frames(
-        [photograph(patches_per_side * config.patch_size)], HALF, config, pin=False
-    )
+    """Run every block in bf16 with the portable attention kernel, and count the tiles that it redid."""
+    vit = tower(model).to(device, torch.bfloat16)
+    config = vit.config
+    batch, _ = plan.from_frames([photograph(patches_per_side * config.patch_size)], HALF, config, device)
     redone = torch.zeros((), dtype=torch.int32, device=device)
+    tile = varlen.tile_for("portable", vit.pos_embed.weight.view(-1, config.num_heads, config.head_size), batch.tokens)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, bounds: libraries.Bounds) -> Tensor:
-        return varlen.attend(q, k, v, bounds, table, redone)
+    def attend(q: Tensor, k: Tensor, v: Tensor, seqlens: libraries.SeqLens) -> Tensor:
+        return varlen.attend(q, k, v, seqlens, tile, redone=redone)
 
-    x, _ = graph.run(TorchOps(pixels.to(device), segments, config.geometry, attend))
-    total = -(-len(x) // table["attention_64"].rows) * config.num_heads * config.depth
+    x, _ = vit.run(ReferenceOps(*batch, config.geometry, attend))
+    total = -(-len(x) // tile.rows) * config.num_heads * config.depth
     return {"Weights": model, "Patches": len(x), "Tiles": total, "Redone": int(redone)}
 
 
@@ -97,7 +96,7 @@ def main() -> None:
     parser.add_argument("--sides", type=int, nargs="+", default=[14, 32], help="the picture's side in patches")
     sides = parser.parse_args().sides
     device = timing.default_device()
-    if device.type != "cuda" and not support.interpreted():
+    if device.type != "cuda" and not platforms.interpreted():
         parser.error("there is no GPU: set TRITON_INTERPRET=1")
     print(report.markdown([count_redone(model, side, device) for model in MODELS for side in sides]))
 

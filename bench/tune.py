@@ -1,8 +1,9 @@
-"""Find the fastest tiles for this GPU within a time budget, and write them to the table that fusedvit reads.
+"""Find the fastest tiles for this GPU within a time budget, and write them as a table for FUSEDVIT_TILES.
 
-Candidates are compiled first, in parallel, and dropped if they spill, serialise or race. The rest must match their
-PyTorch twins, give an image the same bits alone and in a batch, and beat the present tile by 1%. Ops go in order of
-their share of the time, and each winner is saved at once. Without a GPU this is a rehearsal in the interpreter.
+Candidates are compiled first, in parallel, and dropped if they spill, serialise or race. The rest must pass the
+first-use check. Each op is timed under sustained load, on several blocks' weights in turn, at several sizes a class.
+An image's bits must not depend on its batch, so an op's tiles all give the same bits. Each winner is saved at once.
+Without a GPU this is a rehearsal in the interpreter.
 """
 
 import argparse
@@ -16,173 +17,171 @@ import statistics
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import torch
 
-from bench import machine, ops, timing
-from fusedvit.errors import BackendError
-from fusedvit.kernels import support, tiles
-from fusedvit.kernels.heads import Split
-from fusedvit.kernels.inputs import Pixels
-from fusedvit.kernels.tiles import Tile, Tiles
-from fusedvit.vit import fused, plan
-from fusedvit.vit.model import VisionGraph
-from fusedvit.vit.synthetic import TOWERS, sample
+from bench import launches, machine, timing
+from fusedvit.kernels import configs, first_use, platforms
+from fusedvit.kernels.configs import HopperAttention, HopperGemm, PortableTile, Rule, Tile
+from fusedvit.vit import self_check
+from fusedvit.vit.kernel_backend import KernelBackend
+from fusedvit.vit.model import VisionModel
+from fusedvit.vit.plan import Batch
+from fusedvit.vit.synthetic import TOWERS, randomize, sample
 
 DTYPE = torch.bfloat16
-KERNELS = {  # in order of their share of the time
-    "attention_72": "attention",
-    "mlp_in": "norm_linear",
-    "mlp_out": "residual_linear",
-    "qkv": "qkv",
-    "projection": "residual_linear",
-    "attention_64": "attention",
-    "merger": "merger_linear",
-    "embed": "embed",
-    "embed_bytes": "embed",
+OPS = ("attention", "fc1", "fc2", "qkv", "proj", "merger_fc1", "merger_fc2", "embed", "embed_bytes")  # largest first
+SIZES = {  # the most tokens of a class, and batches for it as images of (height, width) output rows
+    1024: [[(14, 14)], [(11, 14)], [(16, 16)]],
+    2048: [[(15, 20)], [(19, 25)]],
+    4096: [[(22, 33)], [(32, 32)]],
+    8192: [[(32, 45)], [(34, 60)]],
+    None: [[(62, 62)], [(11, 20)] * 32],
 }
-SIZES = [(14, 14), (32, 32), (62, 62)]  # thumbnail, photo and page, in output rows
+BLOCKS = 6  # their weights do not fit L2, as a whole tower's do not
 
 
-def candidates(op: str, arch: int) -> list[Tile]:
-    """The likeliest first. Each is (rows, columns, warps, stages)."""
+def candidates(op: str, arch: int, family: str) -> list[Tile]:
+    if family == platforms.PORTABLE or op.startswith("embed"):
+        return list(_portable_candidates(op, arch))
+    if op == "attention":
+        return [HopperAttention(consumers, 6, overlap) for consumers in (2, 3) for overlap in (True, False)]
+    shapes = [HopperGemm(1, 64, 8), HopperGemm(2, 64, 6), HopperGemm(3, 64, 4), HopperGemm(2, 128, 4)]
+    shapes += [HopperGemm(2, 64, 4, columns=256)]
+    return [*shapes, *(tile._replace(relay=6) for tile in shapes[1:4])]
+
+
+def _portable_candidates(op: str, arch: int) -> list[PortableTile]:
     tma = arch >= 90 and op != "embed_bytes"
-    if op.startswith("attention"):
+    if op == "attention":  # (rows, keys, warps, stages)
         shapes = [(128, 64, 4, 3), (128, 128, 8, 2), (128, 64, 8, 3), (256, 64, 8, 3), (64, 128, 4, 2), (64, 64, 4, 3)]
-        shapes += [
-            (128, 64, 4, 4),
-            (128, 64, 4, 2),
-            (128, 128, 8, 3),
-            (256, 64, 16, 3),
-            (128, 32, 4, 4),
-            (64, 32, 4, 3),
-        ]
-        found = [
-            Tile(rows, keys, 0, warps, stages, tma, hold_queries=hold)
-            for (rows, keys, warps, stages), hold in itertools.product(shapes, [True, False] if arch == 90 else [False])
-        ]
-        capped = [dataclasses.replace(t, registers=128) for t in found if (t.rows, t.columns, t.warps) == (128, 64, 8)]
-        return found + capped
-    shapes = [(128, 128, 4, 3), (128, 256, 8, 4), (256, 128, 8, 4), (128, 128, 8, 3), (128, 128, 4, 5), (64, 128, 4, 4)]
-    shapes += [(64, 256, 4, 4), (128, 256, 8, 3), (128, 64, 4, 4)]
+        shapes += [(128, 64, 4, 4), (128, 64, 4, 2), (128, 32, 4, 4), (64, 32, 4, 3)]
+        holds = [True, False] if arch == 90 else [False]
+        return [PortableTile(*shape[:2], 0, *shape[2:], tma, None, hold) for shape in shapes for hold in holds]
+    shapes = [(128, 128, 4, 3), (256, 128, 8, 4), (128, 128, 8, 3), (128, 128, 4, 5), (64, 128, 4, 4)]
     if op == "embed_bytes":
-        shapes = [(64, 128, 4, 1), (128, 128, 8, 1), (64, 256, 8, 1), (64, 128, 4, 3)]
-    narrow = arch == 90 and op in ("projection", "mlp_out")
-    return [
-        Tile(rows, columns, depth, warps, stages, tma, short_rows=16 * warps if narrow and rows > 16 * warps else None)
-        for depth in ([64] if arch >= 90 else [32, 64])
-        for rows, columns, warps, stages in shapes
-    ]
+        shapes = [(64, 128, 4, 1), (128, 128, 8, 1), (64, 128, 4, 3)]
+    elif op == "fc1" or op.startswith("merger"):
+        shapes += [(128, 256, 8, 4), (64, 256, 4, 4), (128, 256, 8, 3), (128, 64, 4, 4)]
+    depths = [64] if arch >= 90 else [32, 64]
+    return [PortableTile(*shape[:2], depth, *shape[2:], tma) for depth in depths for shape in shapes]
 
 
-def screen(job: tuple[str, str, Tile, int]) -> list[str]:
+def screen(job: tuple[str, str, Tile, int, str]) -> list[str]:
     """A candidate's faults in machine code. This also leaves it in Triton's disk cache."""
-    tower, op, tile, arch = job
-    config = dataclasses.replace(TOWERS[tower], depth=2, deepstack_visual_indexes=())
-    passes = ops.passes(config, DTYPE, {**tiles.for_arch(arch), op: tile})
+    tower, op, tile, arch, family = job
+    backend = launches.absent(TOWERS[tower], DTYPE, arch, family)
+    if not backend.can_take(op, tile):
+        return ["cannot tile this shape"]
+    call = launches.passes(backend, {op: tile})[", frames" if op == "embed_bytes" else ""]
     try:
-        variants = (
-            [passes[" (frames)"], passes[" (uint8 patches)"]]
-            if op == "embed_bytes"
-            else [passes[""], passes[" (short)"]]
-        )
-        variants += [passes[" (varlen)"]] * op.startswith("attention")
-        compiled = {kernel for variant in variants for kernel in machine.compile_launches(variant, arch, KERNELS[op])}
+        _, kernel = machine.compile_launches(call, arch, [op.removesuffix("_bytes")])[0]
     except Exception as error:  # Triton has no one type for a tile that it cannot compile
         return [f"does not compile: {type(error).__name__}"]
-    return sorted({fault for kernel in compiled for fault in machine.read(kernel).faults})
+    return machine.read(kernel).faults
 
 
-def verify(graph: VisionGraph, form: Pixels, table: Tiles) -> None:
-    """Raise unless the table is right, and its short and tall tiles agree bit for bit."""
-    fused.self_check(graph, form, table, "triton")
-    among, alone = (graph.run(fused.eager_ops(graph, batch, table))[1][0] for batch in fused.check_batches(graph, form))
-    if not torch.equal(among[: len(alone)], alone):
-        raise BackendError("an image's bits depend on its batch")
+class Tuner:
+    def __init__(self, tower: str, device: torch.device, family: str) -> None:
+        with device:
+            self.model = VisionModel(dataclasses.replace(TOWERS[tower], depth=BLOCKS, deepstack_visual_indexes=(0, 1)))
+        randomize(self.model)
+        self.backend = launches.bind(self.model.to(DTYPE).requires_grad_(False), family=family)
+        self.shallow = self_check.shallow(self.model)
+        self.checked = launches.bind(self.shallow, self.backend.target._replace(sms=first_use.CHECK_SMS), family)
+
+    def batch(self, op: str, sizes: list[tuple[int, int]]) -> Batch:
+        form = launches.FRAMES if op == "embed_bytes" else launches.PATCHES
+        batch = sample(self.model.config, form, sizes, self.backend.device)
+        return batch._replace(pixels=batch.pixels.to(self.backend.device, DTYPE))
+
+    def bits(self, op: str, tile: Tile) -> int:
+        """A hash of the result with this tile, once that has passed the check."""
+        batch, tiles = self.batch(op, self_check.SIZES), {**self.checked.tiles(1), op: tile}
+        self.checked.refresh()
+        self_check.verify(self.shallow, self.checked, batch, tiles)
+        return hash(self.checked.run(batch, tiles=tiles)[1].view(torch.int16).cpu().numpy().tobytes())
+
+    def times(self, op: str, tiles: list[Tile], sizes: list[tuple[int, int]]) -> list[float]:
+        """Microseconds for one launch with each tile."""
+        batch, backend = self.batch(op, sizes), self.backend
+        steps = [step for step in backend.steps if step.spec.op == op.removesuffix("_bytes")]
+        calls = [timing.Replay(_alone(backend, batch, op, tile, steps)) for tile in tiles]
+        first = [min(times) for times in timing.interleave(dict(enumerate(calls)), 2).values()]
+        if backend.device.type != "cuda":
+            return first
+        forward = [timing.sustained(call, each, 0.02) for call, each in zip(calls, first, strict=True)]
+        backward = [timing.sustained(call, each, 0.02) for call, each in zip(calls[::-1], first[::-1], strict=True)]
+        return [500 * (a + b) / len(steps) for a, b in zip(forward, reversed(backward), strict=True)]
 
 
-def slowdowns(graph: VisionGraph, op: str, table: Tiles, present: Tiles, batches: list[plan.Batch]) -> list[float]:
-    """For each batch, the op's time with `table` over its time with `present`, interleaved."""
-    found = []
-    for batch in batches:
-        new, old = (timing.Replay(ops.fused_steps(graph, batch, t)[op], 4) for t in (table, present))
-        times = timing.interleave({"new": new, "old": old}, 5 if torch.cuda.is_available() else 1)
-        found.append(statistics.median(times["new"]) / statistics.median(times["old"]))
-    return found
+def _alone(backend: KernelBackend, batch: Batch, op: str, tile: Tile, steps: list) -> timing.Call:
+    """The op's steps, on the inputs that a pass gives the first of them."""
+    backend.refresh()
+    fused = backend.start(batch, {**backend.tiles(1), op: tile}, backend.outputs(batch.tokens))
+    fused.run(itertools.takewhile(lambda step: step is not steps[0], backend.steps))
+    return functools.partial(fused.run, steps)
 
 
-def save(path: Path, arch: int, op: str, tile: Tile) -> None:
-    table = tiles.read(path) if path.exists() else {}
-    table.setdefault(f"sm{arch}", {})[op] = tile
-    path.with_suffix(".partial").write_text(tiles.dumps(table))
-    path.with_suffix(".partial").replace(path)
+def tune(tuner: Tuner, op: str, tiles: list[Tile], sizes: dict, card: str | None) -> list[Rule]:
+    """For each size class the best tile, among those with the bits of the best tile for the largest."""
+    times = {limit: [tuner.times(op, tiles, batch) for batch in batches] for limit, batches in sizes.items()}
+    scores = {limit: list(map(statistics.geometric_mean, zip(*rows, strict=True))) for limit, rows in times.items()}
+    bits, head_size = [tuner.bits(op, tile) for tile in tiles], tuner.model.config.head_size
+    for number, tile in enumerate(tiles):
+        measured = {str(limit): [round(row[number], 1) for row in rows] for limit, rows in times.items()}
+        print(
+            json.dumps({"op": op, "head_size": head_size, "tile": tile, "bits": bits.index(bits[number]), **measured})
+        )
+    wanted = bits[min(range(len(tiles)), key=scores[None].__getitem__)]
+    alike = [number for number in range(len(tiles)) if bits[number] == wanted]
+    best = {limit: tiles[min(alike, key=score.__getitem__)] for limit, score in scores.items()}
+    return [Rule([op], tile, [tuner.backend.target.arch], [head_size], limit, card) for limit, tile in best.items()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--ops", nargs="+", choices=KERNELS, default=list(KERNELS))
+    parser.add_argument("--towers", nargs="+", choices=TOWERS, default=["8b", "2b"])
+    parser.add_argument("--ops", nargs="+", choices=OPS, default=list(OPS))
+    parser.add_argument("--family", choices=["hopper", "portable"], help="default: the best that can run")
     parser.add_argument("--candidates", type=int, help="try only so many for each op")
-    parser.add_argument(
-        "--output", type=Path, help="default: kernels/tiles.json. Name another in FUSEDVIT_TILES to use it"
-    )
+    parser.add_argument("--output", type=Path, default=Path("out/tiles.json"))
     options = parser.parse_args()
     deadline, device = time.monotonic() + options.seconds, timing.default_device()
-    arch = tiles.arch_of(device)
+    sizes: dict[Any, list]
     if device.type == "cuda":
         card, sizes = torch.cuda.get_device_name(device), SIZES
-    elif support.interpreted() and options.output:
-        card, sizes, fused.CHECK_SIZES = None, [(2, 2)], [(2, 2), (1, 1)]
+    elif platforms.interpreted():
+        card, sizes, self_check.SIZES = None, {None: [[(1, 1)]]}, [(2, 2), (1, 1)]
     else:
-        parser.error("there is no GPU. A rehearsal needs TRITON_INTERPRET=1 and --output")
-    towers = {op: "toy" if card is None else "2b" if op == "attention_64" else "8b" for op in options.ops}
-    towers = {
-        op: name
-        for op, name in towers.items()
-        if not op.startswith("attention") or Split.of(TOWERS[name].head_size).tile_name == op
-    }
+        parser.error("there is no GPU. A rehearsal needs TRITON_INTERPRET=1")
+    target = platforms.target_of(device)
+    family = options.family or target.families(DTYPE)[0]
     jobs = [
-        (name, op, tile, arch) for op, name in towers.items() for tile in candidates(op, arch)[: options.candidates]
+        (tower, op, tile, target.arch, family)
+        for op in options.ops
+        for tower in options.towers
+        for tile in candidates(op, target.arch, family)[: options.candidates]
     ]
-    graphs = {name: ops.one_block(TOWERS[name], device, DTYPE) for name in set(towers.values())}
-    present = dict(tiles.for_arch(arch))
-
-    @functools.cache
-    def batches(tower: str, op: str) -> list[plan.Batch]:
-        drawn = (sample(TOWERS[tower], _form(op), [size], device) for size in sizes)
-        return [batch._replace(pixels=_cast(batch.pixels)) for batch in drawn]
-
     interpret = os.environ.pop("TRITON_INTERPRET", None)  # the workers compile
     with multiprocessing.get_context("spawn").Pool(max(1, min(len(jobs), (os.cpu_count() or 2) - 2))) as pool:
         os.environ.update({"TRITON_INTERPRET": interpret} if interpret else {})
-        for (name, op, tile, _), faults in zip(jobs, pool.imap(screen, jobs), strict=True):
+        screened = zip(jobs, pool.imap(screen, jobs), strict=True)
+        tuners, rules = {tower: Tuner(tower, device, family) for tower in options.towers}, []
+        for (tower, op), group in itertools.groupby(screened, lambda pair: pair[0][:2]):
             if time.monotonic() > deadline:
-                print(f"out of time at {op}")
-                break
-            graph, table, outcome = graphs[name], present | {op: tile}, {"dropped": faults}
-            if not faults:
-                try:
-                    verify(graph, _form(op), table)
-                    ratios = slowdowns(graph, op, table, present, batches(name, op))
-                except Exception as error:
-                    outcome = {"dropped": [f"{type(error).__name__}: {error}"]}
-                else:
-                    outcome = {"time_over_best": [f"{ratio:.3f}" for ratio in ratios]}
-                    best = tile if statistics.geometric_mean(ratios) < 0.99 else present[op]
-                    present[op] = dataclasses.replace(best, measured=card)
-                    save(options.output or tiles.TABLE, arch, op, present[op])
-            print(json.dumps({"op": op, **{k: v for k, v in vars(tile).items() if v}, **outcome}), flush=True)
-
-
-def _form(op: str) -> Pixels:
-    return ops.FRAMES if op == "embed_bytes" else ops.PATCHES
-
-
-def _cast(pixels: Pixels) -> Pixels:
-    """Floats in the tower's dtype, so that no conversion is timed."""
-    return pixels if pixels.normalization else Pixels(pixels.data.to(DTYPE))
+                sys.exit(f"out of time at {op}")
+            faults = {job[2]: found for job, found in group}
+            for tile in filter(faults.get, faults):
+                print(json.dumps({"op": op, "tower": tower, "tile": tile, "dropped": faults[tile]}))
+            if sound := [tile for tile in faults if not faults[tile]]:
+                rules += tune(tuners[tower], op, sound, sizes, card)
+                options.output.parent.mkdir(parents=True, exist_ok=True)
+                options.output.write_text(configs.dumps(rules))
 
 
 if __name__ == "__main__":

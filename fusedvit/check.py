@@ -6,9 +6,10 @@ import dataclasses
 import torch
 
 from fusedvit.encoder import Encoder, choose_device, choose_dtype, default_dtype, load
-from fusedvit.kernels import support, tiles
+from fusedvit.kernels import first_use
 from fusedvit.kernels.inputs import Pixels
-from fusedvit.vit.runtime import Options, Runtime
+from fusedvit.vit.options import Options
+from fusedvit.vit.runtime import Runtime
 from fusedvit.vit.synthetic import TOWERS, randomize, sample
 
 FP32_LIMIT = 5e-5
@@ -59,16 +60,7 @@ def check(
     pytorch = Runtime(Options(backend="torch"))
     exact = pytorch.encode(copy.deepcopy(encoder).to("cpu", torch.float32), batch)[1]
     errors = [
-        support.relative_error(runtime.encode(encoder, batch)[1], exact) for runtime in (encoder.runtime, pytorch)
+        first_use.relative_error(runtime.encode(encoder, batch)[1], exact) for runtime in (encoder.runtime, pytorch)
     ]
     name = torch.cuda.get_device_name(encoder.device) if encoder.device.type == "cuda" else str(encoder.device)
-    return Report(model or "random weights", name, encoder.dtype, _path(encoder), *errors)
-
-
-def _path(encoder: Encoder) -> str:
-    if obstacle := encoder.runtime.obstacle(encoder):
-        return f"torch, because {obstacle}"
-    if support.interpreted():
-        return "triton, in the interpreter"
-    table = tiles.for_device(encoder.device, encoder.dtype)
-    return f"triton, with {sum(bool(tile.measured) for tile in table.values())} of {len(table)} tiles measured on a GPU"
+    return Report(model or "random weights", name, encoder.dtype, str(encoder.runtime.choose(encoder)), *errors)

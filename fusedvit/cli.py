@@ -15,7 +15,7 @@ from fusedvit.corpus.progress import Progress, printable
 from fusedvit.corpus.sources import Sources
 from fusedvit.encoder import DEFAULT_MODEL, DTYPES
 from fusedvit.errors import FusedVitError, InputError
-from fusedvit.kernels.support import BACKENDS
+from fusedvit.kernels.platforms import BACKENDS
 from fusedvit.media import DEFAULT_DPI
 
 

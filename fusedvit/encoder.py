@@ -5,11 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from typing_extensions import Self
 
 from fusedvit import loader, media
 from fusedvit.errors import CheckpointError, InputError
-from fusedvit.kernels.inputs import Normalization, Pixels
+from fusedvit.kernels.inputs import Pixels
 from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.output import VisionOutput
 from fusedvit.vit.tower import Tower
@@ -55,11 +54,9 @@ class Encoder(Tower):
         )
         return media.encode(self, preprocessing, images, videos, on_error)
 
-    def warmup(self, normalization: Normalization | None = None) -> Self:
-        """Compile, check and capture all that later calls need, `encode` included."""
+    def _pixel_forms(self) -> list[Pixels]:
         used = {self.preprocessing.image.normalization, self.preprocessing.video.normalization}
-        self.runtime.warmup(self, [Pixels.form(levels, frames=True) for levels in used])
-        return super().warmup(normalization)
+        return [*super()._pixel_forms(), *(Pixels.form(levels, frames=True) for levels in used)]
 
     def load_weights(self, pairs: loader.Pairs) -> set[str]:
         """Copy a stream of `(name, tensor)` into the parameters, and return the names of those filled."""

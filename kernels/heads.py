@@ -4,8 +4,10 @@
 is ones. Such a tail "carries": the tensor cores then do attention's subtraction (k) or its row sum (v) for nothing.
 """
 
+import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 MAX_HEAD_SIZE = 256
@@ -26,11 +28,8 @@ class Split(NamedTuple):
         return self.tail == MIN_DOT // 2
 
     @property
-    def tile_name(self) -> str:
-        """The entry of the tile table that serves attention over such heads."""
-        if self.main <= 64 and self.can_carry:
-            return "attention_72"
-        return "attention_64" if self.main <= 64 and not self.tail else "attention_other"
+    def stored_tail(self) -> int:
+        return MIN_DOT if self.can_carry else self.tail
 
 
 class Heads(NamedTuple):
@@ -46,12 +45,21 @@ class Heads(NamedTuple):
         return cls(main, tail if tail.shape[2] else None)
 
     @classmethod
-    def empty(cls, heads: int, tokens: int, head_size: int, like: Tensor) -> "Heads":
-        """Our own layout: head by head, so that a block of keys is one run of memory, with room to carry."""
-        split = Split.of(head_size)
-        tail = MIN_DOT if split.can_carry else split.tail
-        rows = -(-tokens // 16) * 16  # Triton compiles anew when a stride stops being a multiple of 16
-        return cls(like.new_empty((heads, rows, split.main)), like.new_empty((heads, rows, tail)) if tail else None)
+    def packed(cls, memory: Tensor, heads: int, tokens: int, head_size: int) -> "Heads":
+        """Our own layout, in `packed_size` elements: head by head, so that a block of keys is one run of memory."""
+        split, rows = Split.of(head_size), _padded(tokens)
+        main, tail = memory[: packed_size(heads, tokens, head_size)].split_with_sizes(
+            [heads * rows * split.main, heads * rows * split.stored_tail]
+        )
+        return cls(main.view(heads, rows, -1), tail.view(heads, rows, -1) if split.tail else None)
+
+    def fill(self, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """Store `[tokens, heads, head size]` tensors as the QKV kernel would. For checks and benchmarks."""
+        scaled = (q.float() * softmax_scale(q.shape[2])).to(q.dtype)
+        for part, values in zip(self, Heads.of(torch.cat([scaled, k, v], dim=1)), strict=True):
+            if part is not None and values is not None:
+                part[:, : len(q)] = 1
+                part[:, : len(q), : values.shape[2]] = values
 
     def carries(self, split: Split) -> bool:
         return self.tail is not None and self.tail.shape[2] > split.tail
@@ -60,6 +68,20 @@ class Heads(NamedTuple):
         """q, k and v, from their heads stacked."""
         tails = [None] * 3 if self.tail is None else self.tail.chunk(3)
         return [Heads(*parts) for parts in zip(self.main.chunk(3), tails, strict=True)]
+
+
+def _padded(tokens: int) -> int:
+    return -(-tokens // 16) * 16  # Triton compiles anew when a stride stops being a multiple of 16
+
+
+def packed_size(heads: int, tokens: int, head_size: int) -> int:
+    split = Split.of(head_size)
+    return heads * _padded(tokens) * (split.main + split.stored_tail)
+
+
+def softmax_scale(head_size: int) -> float:
+    """What takes `q . k` to the exponent of 2."""
+    return math.log2(math.e) / math.sqrt(head_size)
 
 
 def block_width(channels: int, least: int = MIN_DOT) -> int:

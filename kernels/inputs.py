@@ -1,4 +1,4 @@
-"""What the ops take, on either backend: segments of patches, their pixels, and the layers to apply."""
+"""What the ops take, on either backend: segments of patches, and their pixels."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Activation = Literal["gelu_tanh", "gelu", "silu"]
 
@@ -23,13 +23,6 @@ class Geometry(NamedTuple):
     patch_size: int
 
 
-class NormLinear(NamedTuple):
-    """A LayerNorm and the linear layer that reads it."""
-
-    norm: nn.LayerNorm
-    linear: nn.Linear
-
-
 @dataclass(frozen=True)
 class Segments:
     """Runs of patches that attend only to themselves, in row order. Each field has one entry per segment."""
@@ -43,7 +36,7 @@ class Segments:
         return self.height * self.width
 
     @cached_property
-    def bounds(self) -> np.ndarray:
+    def cu_seqlens(self) -> np.ndarray:
         """Each segment's first row, then the number of rows."""
         return running_total(self.lengths)
 
@@ -81,9 +74,13 @@ class Pixels(NamedTuple):
     def are_frames(self) -> bool:
         return self.data.dim() == 1
 
-    def to(self, device: torch.device) -> "Pixels":
-        # Our own frames are pinned, and nobody overwrites them. A caller's pinned tensor may change once we return.
-        return Pixels(self.data.to(device, non_blocking=self.are_frames and device.type == "cuda"), self.normalization)
+    def to(self, device: torch.device, dtype: torch.dtype | None = None) -> "Pixels":
+        """Floats become `dtype`. An upload does not wait for the device."""
+        data = self.data
+        dtype = dtype if dtype and self.normalization is None else data.dtype
+        if data.is_cpu and device.type == "cuda":  # always a copy: a caller's pinned tensor may change once we return
+            data = torch.empty(data.shape, dtype=dtype, device="cpu", pin_memory=True).copy_(data)
+        return Pixels(data.to(device, dtype, non_blocking=device.type == "cuda"), self.normalization)
 
 
 def running_total(counts: np.ndarray) -> np.ndarray:

@@ -26,6 +26,10 @@ if not INTERPRETED:
         return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
 
     @triton.jit
+    def tanh(x: tl.tensor) -> tl.tensor:
+        return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+    @triton.jit
     def cos_sin(angle: tl.tensor, DTYPE: tl.constexpr) -> tuple:
         """Right to the precision of DTYPE. The hardware's error is about the fp32 rounding of the angle itself."""
         if tl.float32 == DTYPE:
@@ -64,6 +68,9 @@ else:
 
     def reciprocal(x: Any) -> Any:
         return 1.0 / x
+
+    def tanh(x: Any) -> Any:
+        return _tensor(np.tanh(x.handle.data), tl.float32)
 
     def cos_sin(angle: Any, DTYPE: Any) -> tuple:
         return tl.cos(angle), tl.sin(angle)

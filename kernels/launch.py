@@ -1,55 +1,95 @@
-"""The one place where a kernel is launched."""
+"""The one place where a kernel is launched or compiled."""
 
+import logging
+import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from fusedvit.kernels.language import INTERPRETED
-from fusedvit.kernels.tiles import Tile
+from fusedvit.kernels.platforms import on_device
 
-Launcher = Callable[[Any, int, tuple, dict[str, Any]], None]
+logger = logging.getLogger("fusedvit.compile")
+QUIET_SECONDS = 2  # loading from Triton's disk cache takes less than this
 _interpreter_lock = threading.Lock()  # the interpreter keeps the program id, and patches, in globals
 
 
-def run(kernel: Any, programs: int, args: tuple, keywords: dict[str, Any]) -> None:
-    """Launch on the current device and stream."""
-    if not INTERPRETED:
-        kernel[(programs,)](*args, **keywords)
-        return
-    with _interpreter_lock, np.errstate(all="ignore"):  # overflow in a masked lane or before a redo is no fault
-        kernel[(programs,)](*args, **keywords)
+class Launcher:
+    """A kernel with its grid, constants and options, to be called with the rest of its arguments.
+
+    Only the first call goes through Triton's dispatch, which costs more than the launch itself. So later calls must
+    pass arguments of the same types, alignments and block shapes.
+    """
+
+    def __init__(self, name: str, kernel: Any, programs: int, **keywords: Any) -> None:
+        self.name, self.kernel, self.grid = name, kernel, (programs, 1, 1)
+        self.keywords = keywords | {"enable_fp_fusion": True}  # Triton 3.10 stops forming FMAs unless asked
+        self._constants = [keywords[name] for name in kernel.arg_names if name in keywords]
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, *args: Any) -> None:
+        _dispatch.get()(self, args)
+
+    def run(self, args: tuple) -> None:
+        """Launch on the current device and stream."""
+        if self._compiled:
+            self._compiled(*args, *self._constants)
+        elif INTERPRETED:
+            with _interpreter_lock, np.errstate(all="ignore"):  # overflow in a masked lane or before a redo is no fault
+                self.kernel[self.grid](*args, **self.keywords)
+        else:
+            self._compiled = self.kernel[self.grid](*args, **self.keywords)[self.grid]
+
+    def compile(self, args: tuple) -> Any:
+        """Triton's compiled kernel for these arguments. Nothing runs."""
+        return self.kernel.warmup(*args, grid=self.grid, **self.keywords)
 
 
-_launcher: ContextVar[Launcher] = ContextVar("launcher", default=run)
-
-
-def launch(kernel: Any, programs: int, tile: Tile | None, *args: Any, **keywords: Any) -> None:
-    keywords["enable_fp_fusion"] = True  # Triton 3.10 stops forming FMAs unless asked
-    if tile is not None:
-        keywords.update(num_warps=tile.warps, num_stages=tile.stages, maxnreg=tile.registers)
-    _launcher.get()(kernel, programs, args, keywords)
+Dispatch = Callable[[Launcher, tuple], None]
+_dispatch: ContextVar[Dispatch] = ContextVar("dispatch", default=Launcher.run)
 
 
 @contextmanager
-def intercept(launcher: Launcher) -> Iterator[None]:
-    """Hand this thread's launches to `launcher` in place of `run`: to count them, or to compile without running."""
-    token = _launcher.set(launcher)
+def intercept(dispatch: Dispatch) -> Iterator[None]:
+    """Hand this thread's launches to `dispatch` in place of `Launcher.run`."""
+    token = _dispatch.set(dispatch)
     try:
         yield
     finally:
-        _launcher.reset(token)
+        _dispatch.reset(token)
 
 
-def dense(x: Tensor | None) -> Tensor:
-    """Contiguous and 16-byte aligned, copied only if it is not. Triton would compile anew for another alignment."""
-    assert x is not None  # a layer without a bias does not pass the survey
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+def record(launches: Callable[[], object]) -> list[tuple[Launcher, tuple]]:
+    """What the function would launch. Nothing runs."""
+    recorded: list[tuple[Launcher, tuple]] = []
+    with intercept(lambda *call: recorded.append(call)):
+        launches()
+    return recorded
+
+
+def compile_in_parallel(launches: Callable[[], object], device: torch.device) -> None:
+    """Compile and load all that the function would launch, on as many threads as there are cores."""
+    distinct = {(launcher.name, str(launcher.keywords)): (launcher, args) for launcher, args in record(launches)}
+    if INTERPRETED:
+        return
+
+    def load(launcher: Launcher, args: tuple) -> None:
+        with on_device(device):
+            launcher.compile(args)[launcher.grid]  # the subscript builds Triton's C launcher, which is slow too
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0)), "fusedvit-compile") as pool:
+        slowest_first = sorted(distinct.values(), key=lambda call: call[0].name != "attention")
+        futures = [pool.submit(load, *call) for call in slowest_first]
+        if wait(futures, QUIET_SECONDS).not_done:
+            logger.warning("fusedvit: compiling kernels; Triton's cache keeps them for later runs")
+        for future in futures:
+            future.result()
 
 
 def cdiv(a: int, b: int) -> int:

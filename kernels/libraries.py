@@ -15,15 +15,15 @@ from fusedvit.errors import BackendError
 LIBRARIES = ("flash3", "flash2", "sdpa")  # fastest first
 
 
-class Bounds:
+class SeqLens:
     """Segment boundaries. Each library wants them in its own form, which is made when first asked for."""
 
-    def __init__(self, cu_seqlens: Tensor, longest: int, device: torch.device) -> None:
-        self._cu_seqlens, self.longest, self._device = cu_seqlens, longest, device
+    def __init__(self, cu_seqlens: Tensor, max_seqlen: int, device: torch.device) -> None:
+        self._cu_seqlens, self.max_seqlen, self._device = cu_seqlens, max_seqlen, device
 
     @classmethod
-    def of(cls, bounds: np.ndarray, device: torch.device) -> "Bounds":
-        return cls(torch.from_numpy(bounds), int(np.diff(bounds).max()), device)
+    def of(cls, cu_seqlens: np.ndarray, device: torch.device) -> "SeqLens":
+        return cls(torch.from_numpy(cu_seqlens), int(np.diff(cu_seqlens).max()), device)
 
     @functools.cached_property
     def on_device(self) -> Tensor:
@@ -36,14 +36,21 @@ class Bounds:
         return [(len(list(run)), length) for length, run in itertools.groupby(lengths)]
 
 
-Attend = Callable[[Tensor, Tensor, Tensor, Bounds], Tensor]
+Attend = Callable[[Tensor, Tensor, Tensor, SeqLens], Tensor]
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, bounds: Bounds) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
+    """`[tokens, heads, head size]` with contiguous channels and every head on 16 bytes, copied only if it is not."""
+    tokens, heads, channels = (stride * x.element_size() for stride in x.stride())
+    fits = channels == x.element_size() and not (x.data_ptr() % 16 or tokens % 16 or heads % 16)
+    return x if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, seqlens: SeqLens) -> Tensor:
     """One batched call for each run of equally long segments, so that no mask exists."""
-    sizes = [count * length for count, length in bounds.runs]
+    sizes = [count * length for count, length in seqlens.runs]
     parts = []
-    for run, *qkv in zip(bounds.runs, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+    for run, *qkv in zip(seqlens.runs, *(aligned(x).split(sizes) for x in (q, k, v)), strict=True):
         batched = [x.unflatten(0, run).transpose(1, 2) for x in qkv]
         # CUDA's fused kernels put the batch on a grid axis that stops at 65,535.
         for batch in zip(*(x.split(65_535) for x in batched), strict=True):
@@ -54,10 +61,11 @@ def sdpa(q: Tensor, k: Tensor, v: Tensor, bounds: Bounds) -> Tensor:
 def flash(varlen: Callable[..., Tensor]) -> Attend:
     """Adapt any function with the signature of `flash_attn_varlen_func`."""
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, bounds: Bounds) -> Tensor:
-        if len(bounds.on_device) > 65_535:  # one grid axis holds the segments
-            return sdpa(q, k, v, bounds)
-        return varlen(q, k, v, bounds.on_device, bounds.on_device, bounds.longest, bounds.longest)
+    def attend(q: Tensor, k: Tensor, v: Tensor, seqlens: SeqLens) -> Tensor:
+        if len(seqlens.on_device) > 65_535:  # one grid axis holds the segments
+            return sdpa(q, k, v, seqlens)
+        q, k, v = map(aligned, (q, k, v))
+        return varlen(q, k, v, seqlens.on_device, seqlens.on_device, seqlens.max_seqlen, seqlens.max_seqlen)
 
     return attend
 

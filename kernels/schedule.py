@@ -1,11 +1,12 @@
 """A batch's plan as the kernels read it: one int32 buffer, made on the host and uploaded once.
 
-    header     patches, segments, 0, 0
-    segments   first row, height, width, frames, first pixel       for each segment
-    work       first row, length, first entry of the segment       for each tile of queries, longest segment first
+    header        tokens, segments, work entries, 0
+    relay flags   zeros, for the Hopper GEMM
+    segments      first row, height, width, frames, first pixel       for each segment
+    work          first row, length, first entry of the segment       for each tile of queries, longest segment first
 
-Its layout depends only on a `Capacity`, so a CUDA graph can be replayed on any batch that fits. Work entries past the
-batch are zero, which attention skips. What is needed for each patch is derived on the device, by `locate`.
+Its layout depends only on a `Capacity`, so a CUDA graph can be replayed on any batch that fits. What is needed for each
+patch is derived on the device, by `locate`.
 """
 
 from typing import NamedTuple
@@ -17,13 +18,16 @@ import triton.language as tl
 from torch import Tensor
 
 from fusedvit.kernels.inputs import Geometry, Segments, running_total
-from fusedvit.kernels.launch import cdiv, launch
+from fusedvit.kernels.language import span
+from fusedvit.kernels.launch import Launcher, cdiv
 
 HEADER = 4
+NUM_TOKENS, NUM_SEGMENTS, NUM_ENTRIES = map(tl.constexpr, range(3))
+RELAY_FLAGS = 512  # one for each consumer of each SM
 SEGMENT_FIELDS = tl.constexpr(8)  # five, padded so that every section stays 16-byte aligned
 WORK_FIELDS = tl.constexpr(4)
-# A patch's place. PIXEL is its top left pixel among the frames; FRAME_STEP is the pixels to its next frame, if any.
-PLACE_FIELDS = tl.constexpr(6)
+# A patch's position. PIXEL is its top left pixel among the frames; FRAME_STEP is the pixels to its next frame, if any.
+POSITION_FIELDS = tl.constexpr(6)
 ROW, COLUMN, HEIGHT, WIDTH, PIXEL, FRAME_STEP = map(tl.constexpr, range(6))
 BLOCK = 128
 
@@ -31,130 +35,124 @@ BLOCK = 128
 class Capacity(NamedTuple):
     tokens: int
     segments: int
-    work: int
+    query_rows: int  # in one entry of the work list
 
-    @classmethod
-    def exact(cls, segments: Segments, query_rows: int) -> "Capacity":
-        lengths = segments.lengths
-        return cls(int(lengths.sum()), len(segments), int((-(-lengths // query_rows)).sum()))
-
-    @classmethod
-    def up_to(cls, tokens: int, segments: int, query_rows: int) -> "Capacity":
-        return cls(tokens, segments, tokens // query_rows + segments)
+    @property
+    def entries(self) -> int:
+        return self.tokens // self.query_rows + self.segments
 
     @property
     def sections(self) -> list[int]:
-        return [HEADER, self.segments * SEGMENT_FIELDS.value, self.work * WORK_FIELDS.value]
+        return [HEADER, RELAY_FLAGS, self.segments * SEGMENT_FIELDS.value, self.entries * WORK_FIELDS.value]
+
+
+class WorkList(NamedTuple):
+    header: Tensor
+    entries: Tensor
+
+    @property
+    def capacity(self) -> int:
+        return self.entries.shape[0] // WORK_FIELDS.value
 
 
 class Schedule(NamedTuple):
-    live: Tensor  # the header: its first entry is the number of patches
-    work: Tensor
-    places: Tensor  # [tokens, PLACE_FIELDS]
+    header: Tensor
+    relay_flags: Tensor
+    work: WorkList
+    positions: Tensor  # [tokens, POSITION_FIELDS]
 
 
-def pack(segments: Segments, capacity: Capacity, query_rows: int, patch_size: int) -> np.ndarray:
+def pack(segments: Segments, capacity: Capacity, patch_size: int) -> np.ndarray:
     """The buffer, with no Python loop over segments."""
-    buffer = np.zeros(sum(capacity.sections), np.int32)
-    work_start = sum(capacity.sections[:2])
-    lengths, bounds = segments.lengths, segments.bounds
-    buffer[:2] = bounds[-1], len(segments)
+    sections = capacity.sections
+    buffer = np.zeros(sum(sections), np.int32)
+    lengths, cu_seqlens = segments.lengths, segments.cu_seqlens
 
     pixels = running_total(lengths * segments.frames)[:-1] * patch_size**2
-    table = buffer[HEADER:work_start].reshape(-1, SEGMENT_FIELDS.value)
-    table.T[:5, : len(segments)] = bounds[:-1], segments.height, segments.width, segments.frames, pixels
+    table = buffer[HEADER + RELAY_FLAGS : -sections[-1]].reshape(-1, SEGMENT_FIELDS.value)
+    table.T[:5, : len(segments)] = cu_seqlens[:-1], segments.height, segments.width, segments.frames, pixels
 
-    order = np.argsort(-lengths, kind="stable")
-    tiles = -(-lengths[order] // query_rows)
-    entries = np.array([bounds[order], lengths[order], running_total(tiles)[:-1]]).repeat(tiles, axis=1)
-    buffer[work_start:].reshape(-1, WORK_FIELDS.value).T[:3, : entries.shape[1]] = entries
+    order = (-lengths).argsort(kind="stable")
+    tiles = -(-lengths[order] // capacity.query_rows)
+    entries = np.array([cu_seqlens[order], lengths[order], running_total(tiles)[:-1]]).repeat(tiles, axis=1)
+    buffer[-sections[-1] :].reshape(-1, WORK_FIELDS.value).T[:3, : entries.shape[1]] = entries
+    buffer[:3] = cu_seqlens[-1], len(segments), entries.shape[1]
     return buffer
 
 
 @triton.jit
-def _last_at_most(
-    key: tl.constexpr, table: tl.tensor, count: tl.tensor, wanted: tl.tensor, SCALE: tl.constexpr
-) -> tl.tensor:
-    """For each wanted value, the last i below `count` with `key(table, i, SCALE) <= wanted`, by bisection."""
-    found = tl.zeros_like(wanted)
-    remaining = count
-    while remaining > 1:
-        half = remaining // 2
-        found = tl.where(key(table, found + half, SCALE) <= wanted, found + half, found)
-        remaining -= half
-    return found
+def work_item(work: tl.tensor, index: tl.tensor, HEADS: tl.constexpr, BM: tl.constexpr) -> tuple:
+    """Item `index` of entries x heads: its head, its segment's start and length, and its first query there.
 
-
-@triton.jit
-def _first_row(table: tl.tensor, segment: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
-    return tl.load(table + segment * FIELDS)
+    A segment's items go head by head, so those that run together read the same keys from L2.
+    """
+    entry = work + index // HEADS * WORK_FIELDS
+    start, length, first_entry = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    local, tiles = index - first_entry * HEADS, (length + BM - 1) // BM
+    return local // tiles, start, length, local % tiles * BM
 
 
 @triton.jit
 def locate_kernel(
-    header: tl.tensor, table: tl.tensor, places: tl.tensor, MERGE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+    header: tl.tensor, table: tl.tensor, positions: tl.tensor,
+    MERGE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     patch = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = patch < tl.load(header)
-    segment = table + _last_at_most(_first_row, table, tl.load(header + 1), patch, SEGMENT_FIELDS) * SEGMENT_FIELDS
+    found, remaining = tl.zeros_like(patch), tl.load(header + NUM_SEGMENTS)
+    while remaining > 1:  # bisect for the last segment that starts at or before the patch
+        half = remaining // 2
+        found = tl.where(tl.load(table + (found + half) * SEGMENT_FIELDS) <= patch, found + half, found)
+        remaining -= half
+    segment = table + found * SEGMENT_FIELDS
     index, height, width = patch - tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
     window, inside = index // (MERGE * MERGE), index % (MERGE * MERGE)
     row = window // (width // MERGE) * MERGE + inside // MERGE
     column = window % (width // MERGE) * MERGE + inside % MERGE
-    place = places + patch * PLACE_FIELDS
-    tl.store(place + ROW, row, live)
-    tl.store(place + COLUMN, column, live)
-    tl.store(place + HEIGHT, height, live)
-    tl.store(place + WIDTH, width, live)
-    tl.store(place + PIXEL, tl.load(segment + 4) + (row * width * SIZE + column) * SIZE, live)
-    tl.store(place + FRAME_STEP, tl.where(tl.load(segment + 3) > 1, height * width * SIZE * SIZE, 0), live)
+    position, mask = positions + patch * POSITION_FIELDS, patch < tl.load(header + NUM_TOKENS)
+    tl.store(position + ROW, row, mask)
+    tl.store(position + COLUMN, column, mask)
+    tl.store(position + HEIGHT, height, mask)
+    tl.store(position + WIDTH, width, mask)
+    tl.store(position + PIXEL, tl.load(segment + 4) + (row * width * SIZE + column) * SIZE, mask)
+    tl.store(position + FRAME_STEP, tl.where(tl.load(segment + 3) > 1, height * width * SIZE * SIZE, 0), mask)
 
 
 def locate(buffer: Tensor, capacity: Capacity, geometry: Geometry) -> Schedule:
-    """Open an uploaded buffer, and find each patch's place."""
-    header, table, work = buffer.split_with_sizes(capacity.sections)
-    places = buffer.new_empty((capacity.tokens, PLACE_FIELDS.value))
-    programs = cdiv(capacity.tokens, BLOCK)
-    launch(locate_kernel, programs, None, header, table, places, geometry.merge, geometry.patch_size, BLOCK)
-    return Schedule(header, work, places)
+    """Open an uploaded buffer, and find each patch's position."""
+    header, relay_flags, table, work = buffer.split_with_sizes(capacity.sections)
+    positions = buffer.new_empty((capacity.tokens, POSITION_FIELDS.value))
+    constants = {"MERGE": geometry.merge, "SIZE": geometry.patch_size, "BLOCK": BLOCK}
+    Launcher("locate", locate_kernel, cdiv(capacity.tokens, BLOCK), **constants)(header, table, positions)
+    return Schedule(header, relay_flags, WorkList(header, work), positions)
 
 
-@triton.jit
-def _first_entry(bounds: tl.tensor, segment: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """Leaves every segment room for its tiles, with no prefix sum."""
-    return tl.load(bounds + segment) // ROWS + segment
-
-
-@triton.jit(do_not_specialize=["segments", "tokens", "entries"], do_not_specialize_on_alignment=["bounds"])
+@triton.jit(do_not_specialize=["segments", "tokens", "capacity"], do_not_specialize_on_alignment=["cu_seqlens"])
 def work_list_kernel(
-    bounds: tl.tensor,
-    work: tl.tensor,
-    segments: tl.int32,
-    tokens: tl.int32,
-    entries: tl.int32,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    entry = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    segment = _last_at_most(_first_entry, bounds, segments, entry, ROWS)
-    first = _first_entry(bounds, segment, ROWS)
-    # Nobody has checked these bounds. Clamped, wrong ones cannot reach outside the tensors.
-    start = tl.minimum(tl.maximum(tl.load(bounds + segment), 0), tokens)
-    length = tl.minimum(tl.maximum(tl.load(bounds + segment + 1), start), tokens) - start
-    fields = work + entry * WORK_FIELDS
-    tl.store(fields, start, entry < entries)
-    tl.store(
-        fields + 1,
-        tl.where((first <= entry) & (first > entry - (length + ROWS - 1) // ROWS), length, 0),
-        entry < entries,
-    )
-    tl.store(fields + 2, first, entry < entries)
+    cu_seqlens: tl.tensor, header: tl.tensor, work: tl.tensor, segments: tl.int32, tokens: tl.int32, capacity: tl.int32,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    total = segments * 0
+    for block in span(0, segments, BLOCK):
+        segment = block + tl.arange(0, BLOCK)
+        # Nobody has checked these values. Clamped, wrong ones cannot reach outside the tensors.
+        start = tl.minimum(tl.maximum(tl.load(cu_seqlens + segment, segment < segments, 0), 0), tokens)
+        end = tl.minimum(tl.maximum(tl.load(cu_seqlens + segment + 1, segment < segments, 0), start), tokens)
+        tiles = (end - start + ROWS - 1) // ROWS
+        first_entry = total + tl.cumsum(tiles, 0) - tiles
+        for tile in span(tl.max(tiles)):
+            entry, mask = work + (first_entry + tile) * WORK_FIELDS, (tile < tiles) & (first_entry + tile < capacity)
+            tl.store(entry, start, mask)
+            tl.store(entry + 1, end - start, mask)
+            tl.store(entry + 2, first_entry, mask)
+        total = tl.minimum(total + tl.sum(tiles), capacity)
+    tl.store(header + NUM_ENTRIES, total)
 
 
-def work_list(cu_seqlens: Tensor, tokens: int, query_rows: int) -> Tensor:
-    """The work section from int32 bounds that are on the device, without waiting for it. In segment order."""
-    segments = cu_seqlens.shape[0] - 1
-    entries = Capacity.up_to(tokens, segments, query_rows).work
-    work = torch.empty(entries * WORK_FIELDS.value, dtype=torch.int32, device=cu_seqlens.device)
-    launch(work_list_kernel, cdiv(entries, BLOCK), None, cu_seqlens, work, segments, tokens, entries, query_rows, BLOCK)
+def work_list(cu_seqlens: Tensor, tokens: int, query_rows: int) -> WorkList:
+    """From int32 `cu_seqlens` that are on the device, without waiting for it. In segment order."""
+    capacity = Capacity(tokens, cu_seqlens.shape[0] - 1, query_rows)
+    buffer = torch.empty(HEADER + capacity.sections[-1], dtype=torch.int32, device=cu_seqlens.device)
+    work = WorkList(buffer[:HEADER], buffer[HEADER:])
+    launcher = Launcher("work_list", work_list_kernel, 1, ROWS=query_rows, BLOCK=BLOCK)
+    launcher(cu_seqlens, *work, capacity.segments, tokens, capacity.entries)
     return work

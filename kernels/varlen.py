@@ -1,14 +1,20 @@
 """The attention kernel on its own, behind FlashAttention's interface."""
 
+import functools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fusedvit.errors import InputError
-from fusedvit.kernels import libraries, support, tiles
+from fusedvit.kernels import configs, first_use, libraries, platforms
 from fusedvit.kernels.heads import Heads, Split
+from fusedvit.kernels.libraries import SeqLens
+from fusedvit.kernels.steps import Spec
 
 MAX_TOKEN_STRIDE = 1 << 22  # offsets within a tile are 32-bit
-_verdicts = support.Verdicts()
+MAX_HEAD_ROWS = 1 << 30  # tokens x heads that a bounded tensor map can address
+_first_use = first_use.FirstUse()
 
 
 def varlen_attention(
@@ -19,47 +25,75 @@ def varlen_attention(
     `cu_seqlens` rises from 0 to `tokens`; empty segments are legal. Its values are checked if it is on the CPU. On a
     GPU they are trusted, so that the call never waits for the device. PyTorch serves calls that need gradients.
     """
-    support.check_choice("backend", backend, support.BACKENDS)
+    platforms.check_choice("backend", backend, platforms.BACKENDS)
     _check(q, k, v, cu_seqlens, max_seqlen)
     if not q.numel():
         return torch.empty_like(q)
     device, dtype, size = q.device, q.dtype, q.shape[2]
-    bounds = libraries.Bounds(cu_seqlens, int(max_seqlen), device)
-    needs_gradients = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
-    with support.on_device(device):
-        obstacle = support.obstacle(backend, device, dtype, size)
-        if not (obstacle or needs_gradients):
-            obstacle = _verdicts.failure(device, (dtype, q.shape[1:]), lambda: _self_check(q), backend)
-        if obstacle or needs_gradients:
-            return libraries.library("auto", device, dtype, size)(q, k, v, bounds)
-        return attend(q, k, v, bounds, tiles.for_device(device, dtype))
+    seqlens = SeqLens(cu_seqlens, int(max_seqlen), device)
+    with platforms.on_device(device):
+        if not (platforms.fallback_reason(backend, device, dtype, size) or platforms.needs_gradients(q, k, v)):
+            # One check covers the tiles of every size, so a later call never waits.
+            family, _ = _first_use.choose(q, [q.shape[1:]], functools.partial(_check_family, q), backend)
+            if family:
+                return attend(q, k, v, seqlens, tile_for(family, q, len(q)))
+        return libraries.library("auto", device, dtype, size)(q, k, v, seqlens)
+
+
+def tile_for(family: str, like: Tensor, tokens: int) -> configs.Tile:
+    _, heads, size = like.shape
+
+    def fits(tile: configs.Tile) -> bool:
+        addressable = family == platforms.HOPPER and (tokens + 16) * heads < MAX_HEAD_ROWS
+        return addressable and configs.hopper_serves(Spec("attention"), tile, heads, size)
+
+    return configs.select("attention", platforms.target_of(like.device).arch, like.dtype, size, tokens, fits).tile
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, bounds: libraries.Bounds, table: tiles.Tiles, redone: Tensor | None = None
+    q: Tensor, k: Tensor, v: Tensor, seqlens: SeqLens, tile: configs.Tile, sms: int = 0, redone: Tensor | None = None
 ) -> Tensor:
-    """The kernel, reading q, k and v where they lie."""
-    from fusedvit.kernels import attention, schedule
+    """The kernel. It reads q, k and v where they lie; only the 8 last channels of head size 72 are copied."""
+    from fusedvit.kernels import schedule
+    from fusedvit.kernels.fused import kernels_for
+    from fusedvit.kernels.portable.tails import with_ones
 
     tokens, _, size = q.shape
-    split = Split.of(size)
-    tile = table[split.tile_name]
-    queries, keys, values = (
-        Heads.of(x if x.stride(2) == 1 and x.stride(0) < MAX_TOKEN_STRIDE else x.contiguous()) for x in (q, k, v)
-    )
-    if values.tail is not None and split.can_carry:
-        # A copy of a ninth of v takes the row sum out of the loop. k gains nothing by it: one FMA scales and subtracts.
-        values = Heads(values.main, torch.nn.functional.pad(values.tail, (0, split.tail), value=1.0).contiguous())
-    work = schedule.work_list(bounds.on_device, tokens, tile.rows)
-    return attention.attend(
-        queries, keys, values, q.new_empty(q.shape), work, tile, scale=attention.softmax_scale(size), redone=redone
-    )
+    hopper = tile.family == platforms.HOPPER
+    parts = [Heads.of(_token_major(x) if hopper else _channels_last(x)) for x in (q, k, v)]
+    if Split.of(size).can_carry:
+        # v's ones take the row sum out of the loop. Hopper's tensor maps also want q's and k's tails 16 wide.
+        first = 0 if hopper else 2
+        parts[first:] = with_ones(parts[first:])
+    work, out = schedule.work_list(seqlens.on_device, tokens, tile.rows), q.new_empty(q.shape)
+    sms = sms or platforms.target_of(q.device).sms
+    kernels_for(tile)[1].prepare(*parts, out, work, tile, sms, packed=False, redone=redone)()
+    return out
 
 
-def _self_check(like: Tensor) -> None:
-    q, k, v = support.overflowing_attention(600, like.shape[1], like.shape[2], like)
-    bounds = libraries.Bounds(torch.tensor([0, 600], device="cpu"), 600, like.device)
-    support.compare(attend(q, k, v, bounds, tiles.for_device(like.device, like.dtype)), libraries.sdpa(q, k, v, bounds))
+def _channels_last(x: Tensor) -> Tensor:
+    return x if x.stride(2) == 1 and x.stride(0) < MAX_TOKEN_STRIDE else x.contiguous()
+
+
+def _token_major(x: Tensor) -> Tensor:
+    """With each token's heads side by side, so that a tensor map sees a matrix."""
+    fits = x.stride(1) == x.shape[2] and x[0].numel() <= x.stride(0) < MAX_TOKEN_STRIDE
+    return libraries.aligned(x) if fits else x.clone(memory_format=torch.contiguous_format)
+
+
+def _check_family(like: Tensor, family: str, _paths: Sequence) -> None:
+    from fusedvit.kernels.launch import compile_in_parallel
+
+    seqlens = SeqLens(torch.tensor([0, 600], device="cpu"), 600, like.device)
+    q, k, v = qkv = first_use.overflowing_attention(seqlens, like.shape[1], like.shape[2], like)
+    tiles = {tile_for(family, like, tokens) for tokens in configs.size_classes(platforms.target_of(like.device).arch)}
+
+    def results() -> list[Tensor]:
+        return [attend(q, k, v, seqlens, tile, first_use.CHECK_SMS) for tile in tiles]
+
+    compile_in_parallel(results, like.device)
+    for result in results():
+        first_use.compare_attention(result, qkv, seqlens)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int) -> None:

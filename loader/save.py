@@ -19,7 +19,7 @@ from fusedvit.loader.files import ADAPTER_CONFIG, CONFIG, INDEX, WEIGHTS, Folder
 from fusedvit.loader.ledger import Ledger
 from fusedvit.loader.names import tower_name
 from fusedvit.loader.weights import meta_parameters
-from fusedvit.vit.model import VisionGraph
+from fusedvit.vit.model import VisionModel
 from fusedvit.vit.tower import Tower
 
 DIGEST = "fusedvit:"  # in the weights' metadata, before a JSON file's name: the digest of what we wrote to that file
@@ -66,7 +66,7 @@ def _write(path: Path, weights: dict[str, Tensor], documents: Mapping[str, Any])
 def _check_loadable(tower: Tower, weights: Mapping[str, Tensor]) -> None:
     """Wrapped layers and meta parameters would save without complaint and then fail to load."""
     with meta_parameters():
-        ledger = Ledger(VisionGraph(tower.config))
+        ledger = Ledger(VisionModel(tower.config))
     for name, weight in weights.items():
         ledger.enter_tensor(name, weight)
     ledger.note_missing()

@@ -4,14 +4,16 @@ import contextlib
 import copy
 import dataclasses
 import math
+import os
 
 import torch
 
 from bench.peers import stock_features, stock_tower
+from fusedvit.kernels import first_use
 from fusedvit.vit.synthetic import TOWERS, randomize
 from fusedvit.vit.tower import Tower
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() and os.environ.get("PTXSIM") != "1" else "cpu")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 TOY = TOWERS["toy"]  # 2 blocks, 2 heads of 72, one tap
 TINY = dataclasses.replace(
@@ -48,8 +50,7 @@ def random_pixels(grid, seed=0, width=1536):
 def worst_row(actual, expected):
     """The largest relative error of any row. NaN if any value is NaN."""
     assert actual.shape == expected.shape
-    actual, expected = actual.double().flatten(1), expected.double().flatten(1)
-    return ((actual - expected).norm(dim=1) / expected.norm(dim=1)).max().item()
+    return first_use.worst_row(actual, expected)
 
 
 def assert_matches_stock(tower, pixels, grid):
@@ -66,15 +67,15 @@ def assert_matches_stock(tower, pixels, grid):
 
 @contextlib.contextmanager
 def launches(run=True):
-    """The names of the kernels that this thread launches. Without `run` they are only recorded."""
+    """The ops that this thread launches. Without `run` they are only recorded."""
     from fusedvit.kernels import launch
 
     names = []
 
-    def record(kernel, *rest):
-        names.append(kernel.__name__)
+    def record(launcher, args):
+        names.append(launcher.name)
         if run:
-            launch.run(kernel, *rest)
+            launcher.run(args)
 
     with launch.intercept(record):
         yield names

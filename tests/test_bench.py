@@ -50,8 +50,8 @@ def made_up(workload, engine, milliseconds, error=1e-2):
 def test_targets_show_losses_and_a_wrong_result_fails_the_run():
     rows = [made_up("photo", "fusedvit", 10), made_up("photo", "tuned", 20), made_up("photo", "transformers-sdpa", 30)]
     rows += [made_up("page", "fusedvit", 10), made_up("page", "tuned", 9)]
-    outcomes = [line.split("|")[3].strip() for line in report.targets({"rows": rows}).splitlines()[2:5]]
-    assert outcomes == ["not measured", "1.34x, met", "0.90x, missed"]
+    outcomes = [line.split("|")[3].strip() for line in report.targets({"rows": rows}).splitlines()[2:6]]
+    assert outcomes == ["not measured", "1.34x, missed", "not measured", "0.90x, missed"]
     assert report.faults({"rows": rows}) == []
     rows[0]["error"] = float("nan")
     assert "WRONG on 8b photo" in report.faults({"rows": rows})[0]

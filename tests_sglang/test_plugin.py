@@ -20,8 +20,8 @@ from sglang.srt.server_args import ServerArgs
 
 from fusedvit.hosts.sglang import VisionTower
 from tests.hosts.examples import example
-from tests.hosts.models import IMAGE_GRID, VIDEO_GRID, launches, save_model
-from tests.support import random_pixels, worst_row
+from tests.hosts.models import IMAGE_GRID, VIDEO_GRID, save_model
+from tests.support import launches, random_pixels, worst_row
 
 
 @pytest.fixture(scope="module")

@@ -22,9 +22,9 @@ import fusedvit
 from fusedvit.corpus.format import serialize
 from fusedvit.hosts.vllm import VisionTower, logger
 from tests.hosts.examples import example, photo, run_example
-from tests.hosts.models import IMAGE_GRID, launches, save_model
+from tests.hosts.models import IMAGE_GRID, save_model
 from tests.loader.checkpoints import split_qkv
-from tests.support import worst_row
+from tests.support import launches, worst_row
 from tests_vllm.engine import configure, embed, join_group, load, raw_pixels
 
 

@@ -1,39 +1,36 @@
-"""The module graph, under the stock parameter names. It says what is computed; `Ops` says how."""
+"""The model, under the stock parameter names. It says what is computed; `Ops` says how."""
 
 from typing import Any, Protocol, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from fusedvit.kernels.inputs import Activation, NormLinear
+from fusedvit.kernels.inputs import Activation
 from fusedvit.vit.config import ACTIVATIONS, VisionConfig
 
 NORM_EPS = 1e-6
-Stream = TypeVar("Stream")
+Value = TypeVar("Value")
 
 
-class Ops(Protocol[Stream]):
-    """One pass over a batch. `Stream` is the backend's form of the residual stream.
+class Ops(Protocol[Value]):
+    """One pass over a batch. `Value` is the backend's form of a `[rows, width]` activation."""
 
-    An op that writes the stream is told its next `reader`, so that a fused backend can start on that LayerNorm.
-    """
-
-    def embed(self, projection: nn.Conv3d, table: nn.Embedding, reader: NormLinear) -> Stream:
+    def embed(self, projection: nn.Conv3d, table: nn.Embedding) -> Value:
         """projection(patches) + the position table, resampled."""
 
-    def project(self, x: Stream, layers: NormLinear) -> Any:
+    def norm_qkv_rope(self, x: Value, norm: nn.LayerNorm, linear: nn.Linear) -> Any:
         """q, k, v = linear(norm(x)), with rotary on q and k, in the backend's own layout."""
 
-    def attend(self, qkv: Any) -> Tensor:
+    def attention(self, qkv: Any) -> Value:
         """Attention within each segment."""
 
-    def expand(self, x: Stream, layers: NormLinear, activation: Activation) -> Tensor:
+    def norm_fc1(self, x: Value, norm: nn.LayerNorm, linear: nn.Linear, activation: Activation) -> Value:
         """activation(linear(norm(x)))."""
 
-    def add(self, x: Stream, branch: Tensor, linear: nn.Linear, reader: NormLinear | None) -> Stream:
-        """x + linear(branch). May overwrite x."""
+    def linear_residual(self, branch: Value, linear: nn.Linear, x: Value) -> Value:
+        """x + linear(branch)."""
 
-    def merge(self, x: Stream, layers: NormLinear, output: nn.Linear, slot: int) -> Tensor:
-        """output(gelu(linear(norm(x)))), joining patches to each layer's width, as feature number `slot`."""
+    def merge(self, x: Value, norm: nn.LayerNorm, fc1: nn.Linear, fc2: nn.Linear) -> Value:
+        """fc2(gelu(fc1(norm(x)))), joining patches to each layer's width."""
 
 
 class PatchEmbed(nn.Module):
@@ -49,8 +46,8 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.proj = nn.Linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, x: Stream, ops: Ops[Stream], norm: nn.LayerNorm, reader: NormLinear) -> Stream:
-        return ops.add(x, ops.attend(ops.project(x, NormLinear(norm, self.qkv))), self.proj, reader)
+    def forward(self, x: Value, norm: nn.LayerNorm, ops: Ops[Value]) -> Value:
+        return ops.linear_residual(ops.attention(ops.norm_qkv_rope(x, norm, self.qkv)), self.proj, x)
 
 
 class MLP(nn.Module):
@@ -60,8 +57,8 @@ class MLP(nn.Module):
         self.linear_fc1 = nn.Linear(config.hidden_size, config.intermediate_size)
         self.linear_fc2 = nn.Linear(config.intermediate_size, config.hidden_size)
 
-    def forward(self, x: Stream, ops: Ops[Stream], norm: nn.LayerNorm, reader: NormLinear | None) -> Stream:
-        return ops.add(x, ops.expand(x, NormLinear(norm, self.linear_fc1), self.activation), self.linear_fc2, reader)
+    def forward(self, x: Value, norm: nn.LayerNorm, ops: Ops[Value]) -> Value:
+        return ops.linear_residual(ops.norm_fc1(x, norm, self.linear_fc1, self.activation), self.linear_fc2, x)
 
 
 class Block(nn.Module):
@@ -72,9 +69,8 @@ class Block(nn.Module):
         self.attn = Attention(config)
         self.mlp = MLP(config)
 
-    def forward(self, x: Stream, ops: Ops[Stream], reader: NormLinear | None) -> Stream:
-        x = self.attn(x, ops, self.norm1, NormLinear(self.norm2, self.mlp.linear_fc1))
-        return self.mlp(x, ops, self.norm2, reader)
+    def forward(self, x: Value, ops: Ops[Value]) -> Value:
+        return self.mlp(self.attn(x, self.norm1, ops), self.norm2, ops)
 
 
 class Merger(nn.Module):
@@ -87,11 +83,11 @@ class Merger(nn.Module):
         self.linear_fc1 = nn.Linear(joined, joined)
         self.linear_fc2 = nn.Linear(joined, config.out_hidden_size)
 
-    def forward(self, x: Stream, ops: Ops[Stream], slot: int) -> Tensor:
-        return ops.merge(x, NormLinear(self.norm, self.linear_fc1), self.linear_fc2, slot)
+    def forward(self, x: Value, ops: Ops[Value]) -> Value:
+        return ops.merge(x, self.norm, self.linear_fc1, self.linear_fc2)
 
 
-class VisionGraph(nn.Module):
+class VisionModel(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.config = config
@@ -103,16 +99,12 @@ class VisionGraph(nn.Module):
             Merger(config, config.hidden_size * config.window) for _ in config.deepstack_visual_indexes
         )
 
-    def run(self, ops: Ops[Stream], depth: int | None = None) -> tuple[Stream, list[Tensor]]:
-        """The stream after the first `depth` blocks (all by default), and the merged features, deepstack last."""
-        blocks: list = list(self.blocks)[:depth]
-        taps = self.config.deepstack_visual_indexes
-        readers = [NormLinear(block.norm1, block.attn.qkv) for block in blocks]
-        deepstack: list[Tensor] = []
-
-        x = ops.embed(self.patch_embed.proj, self.pos_embed, readers[0])
-        for number, (block, reader) in enumerate(zip(blocks, [*readers[1:], None], strict=True)):
-            x = block(x, ops, reader)
+    def run(self, ops: Ops[Value]) -> tuple[Value, list[Value]]:
+        """The last hidden state, and the merged features with the deepstack ones last."""
+        taps, deepstack = self.config.deepstack_visual_indexes, []
+        x = ops.embed(self.patch_embed.proj, self.pos_embed)
+        for number, block in enumerate(self.blocks):
+            x = block(x, ops)
             if number in taps:
-                deepstack.append(self.deepstack_merger_list[taps.index(number)](x, ops, 1 + len(deepstack)))
-        return x, [self.merger(x, ops, 0), *deepstack]
+                deepstack.append(self.deepstack_merger_list[taps.index(number)](x, ops))
+        return x, [self.merger(x, ops), *deepstack]

@@ -21,7 +21,15 @@ class Batch(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return int(self.segments.bounds[-1])
+        return int(self.segments.cu_seqlens[-1])
+
+
+class Path(NamedTuple):
+    """What decides which compiled kernels a pass launches."""
+
+    frames: bool
+    uint8: bool
+    size_class: int
 
 
 def read_grid(grid_thw: Any, config: VisionConfig) -> np.ndarray:
@@ -87,9 +95,12 @@ def from_patches(values: Tensor, grid: np.ndarray, normalization: Normalization 
 
 
 def from_frames(
-    items: Sequence[Tensor], normalization: Normalization, config: VisionConfig, *, pin: bool
+    items: Sequence[Tensor], normalization: Normalization, config: VisionConfig, device: torch.device | None = None
 ) -> tuple[Batch, np.ndarray]:
-    """The batch and the grid for resized uint8 `[frames, height, width, channels]` items, packed for one upload."""
+    """The batch and the grid for resized uint8 `[frames, height, width, channels]` items, side by side on `device`.
+
+    The upload does not wait, so a pinned item must stay as it is until the device has read it.
+    """
     size, depth = config.patch_size, config.temporal_patch_size
     for number, item in enumerate(items):
         if item.dtype != torch.uint8 or item.dim() != 4 or item.shape[3] != config.in_channels:
@@ -102,14 +113,11 @@ def from_frames(
             )
     shapes = np.array([item.shape[:3] for item in items], np.int64).reshape(-1, 3)
     grid = read_grid(-(-shapes // (depth, size, size)), config)
-    if len(items) == 1 and not pin:
-        data = items[0].contiguous().view(-1)
-    else:
-        sizes = [item.numel() for item in items]
-        device = items[0].device if items else torch.device("cpu")
-        data = torch.empty(sum(sizes), dtype=torch.uint8, device=device, pin_memory=pin and device.type == "cpu")
-        for piece, item in zip(data.split(sizes), items, strict=False):
-            piece.view(item.shape).copy_(item)
+    sizes, device = [item.numel() for item in items], device or torch.device("cpu")
+    data, uploading = torch.empty(sum(sizes), dtype=torch.uint8, device=device), device.type == "cuda"
+    for piece, item in zip(data.split_with_sizes(sizes), items, strict=True):
+        source = item.contiguous().pin_memory() if uploading and item.is_cpu else item
+        piece.view(item.shape).copy_(source, non_blocking=uploading)
     pixels = Pixels(data, read_normalization(normalization, config))
     return Batch(pixels, _segments(grid, np.minimum(shapes[:, 0], depth))), grid
 
@@ -120,7 +128,7 @@ def chunks(batch: Batch, budget: int, config: VisionConfig) -> Iterator[tuple[in
         yield 0, batch
         return
     pixels, segments = batch
-    rows = stored = segments.bounds
+    rows = stored = segments.cu_seqlens
     if pixels.are_frames:
         stored = running_total(segments.lengths * segments.frames) * config.in_channels * config.patch_size**2
     first = 0

@@ -1,175 +1,182 @@
-"""Chooses the backend for each call, and runs the batch on it chunk by chunk."""
+"""The one place that chooses the backend for a call, and a tower's state between calls."""
 
+import functools
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from fusedvit.errors import BackendError, CheckpointError, InputError
-from fusedvit.kernels import libraries, support, tiles
+from fusedvit.errors import BackendError, CheckpointError
+from fusedvit.kernels import configs, first_use, platforms
 from fusedvit.kernels.inputs import Pixels
-from fusedvit.kernels.twins import TorchOps
-from fusedvit.vit import model
-from fusedvit.vit.model import VisionGraph
-from fusedvit.vit.plan import MAX_PATCHES, Batch, chunks
-from fusedvit.vit.survey import Survey, survey
+from fusedvit.vit import model as layers
+from fusedvit.vit.inspection import TreeState, inspect_tree
+from fusedvit.vit.model import VisionModel
+from fusedvit.vit.options import Options
+from fusedvit.vit.plan import Batch, Path, chunks
 from fusedvit.vit.synthetic import sample
+from fusedvit.vit.torch_backend import TorchBackend
 
 if TYPE_CHECKING:
-    from fusedvit.vit.replay import CudaGraphs, Replayer
+    from fusedvit.vit.kernel_backend import KernelBackend
 
-CONTAINERS = frozenset({nn.ModuleList, model.PatchEmbed, model.Block, model.Attention, model.MLP, model.Merger})
-
-
-@dataclass(frozen=True)
-class Options:
-    backend: str = "auto"
-    """"triton", "torch", or "auto": the kernels on a GPU that passes their check, else PyTorch."""
-    attention: str = "auto"
-    """"triton", "flash3", "flash2", "sdpa", or "auto": our kernel, or on PyTorch the fastest library present."""
-    token_budget: int = 32_768
-    """Patches in one pass. A longer image or frame gets a pass of its own."""
-    graphs: bool = True
-    """Replay small batches as CUDA graphs."""
-
-    def __post_init__(self) -> None:
-        support.check_choice("backend", self.backend, support.BACKENDS)
-        support.check_choice("attention", self.attention, ("auto", "triton", *libraries.LIBRARIES))
-        if type(self.token_budget) is not int or not 0 < self.token_budget <= MAX_PATCHES:
-            raise InputError(f"token_budget must be an integer from 1 to {MAX_PATCHES}, not {self.token_budget!r}")
-
-    @property
-    def fused_attention(self) -> str:
-        """What serves attention between the kernels."""
-        return "triton" if self.attention == "auto" else self.attention
-
-
-def recorder_for(device: torch.device) -> "CudaGraphs | None":
-    """What captures launches on this device, if anything can."""
-    from fusedvit.vit.replay import CudaGraphs
-
-    return CudaGraphs() if device.type == "cuda" and not support.interpreted() else None
+CONTAINERS = frozenset({nn.ModuleList, layers.PatchEmbed, layers.Block, layers.Attention, layers.MLP, layers.Merger})
+Inspect = Callable[[], TreeState]
 
 
 class Runtime:
-    """A tower's state between calls. None of it is derived from the values of weights, and a copy starts without it."""
+    """A copy starts without state. Unless frozen, none of it is derived from the values of weights."""
 
     def __init__(self, options: Options, frozen: bool = False) -> None:
-        self.options = options
-        self._frozen = frozen
-        self._survey: Survey | None = None
-        self._verdicts = support.Verdicts()
-        self._replayer: tuple[tuple, Replayer | None] | None = None
-        self._lock = threading.Lock()
+        self.options, self._frozen = options, frozen
+        self._first_use, self._lock = first_use.FirstUse(), threading.RLock()
+        self._tree: TreeState | None = None  # as last seen
+        self._tree_is_current = False
+        self._kernels: KernelBackend | None = None  # bound to that tree
+        self._checked: frozenset[Path] = (
+            frozenset()
+        )  # the paths that may launch early, if the last call took `_kernels`
+        self._captured: set[KernelBackend] = set()  # a caller's own CUDA graph reads their buffers
 
     def __reduce__(self) -> tuple:
         return Runtime, (self.options, self._frozen)
 
     def freeze(self) -> None:
-        self._frozen, self._survey = True, None
+        self._frozen = True
+        self.weights_changed()
 
     def weights_changed(self) -> None:
-        """Parameters or layers may have been replaced."""
-        self._survey = None
+        """Weights may have been written, replaced or moved."""
+        with self._lock:
+            self._tree_is_current, self._checked = False, frozenset()
+            if self._kernels and not self._kernels.in_place():
+                self.release()
+            elif self._kernels:
+                self._kernels.frozen, self._kernels.stale = self._frozen, True
 
-    def weights_moved(self) -> None:
-        """The graphs are of no more use, and should not hold the old device's memory."""
-        self._survey = self._replayer = None
+    def release(self) -> None:
+        """Let go of the weights, and of the graphs that hold their addresses."""
+        with self._lock:
+            if self._kernels and not platforms.is_capturing(self._kernels.device):
+                platforms.synchronize(self._kernels.device)  # another stream may still read its vectors
+            self._kernels, self._checked = None, frozenset()
+            self._captured = {kernels for kernels in self._captured if kernels.in_place()}
 
-    def obstacle(self, graph: VisionGraph, pixels: Pixels | None = None) -> str | None:
-        """Why PyTorch serves a call with such pixels, or None if the kernels do."""
-        with support.on_device(graph.pos_embed.weight.device):
-            return self._choose(graph, pixels or Pixels.form())[0]
+    def encode(self, model: VisionModel, batch: Batch, inspect: Inspect | None = None) -> tuple[Tensor, Tensor]:
+        """The last hidden state and the concatenated embeddings.
 
-    def encode(self, graph: VisionGraph, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The last hidden state and the concatenated embeddings."""
-        config, like = graph.config, graph.pos_embed.weight
+        A walk over the module tree takes a good part of a small pass, and nearly always finds what the last one did. So
+        the kernels that served the last call launch first, and the walk runs while the device works. If it finds a
+        change, their result is dropped.
+        """
+        sizes = [chunk.tokens for _, chunk in chunks(batch, self.options.token_budget, model.config)]
+        early, result = self._kernels, None
+        if early and self._may_launch_early(early, batch.pixels, sizes):
+            with platforms.on_device(early.device):
+                result = early.encode(batch)
+        backend = self.choose(model, [batch.pixels], sizes, inspect)
+        if result and backend is early:
+            return result
+        del early, result
+        config, like = model.config, model.pos_embed.weight
         if like.is_meta:
             raise CheckpointError("the tower is on the meta device: its weights have not been loaded")
-        if not len(batch.segments):
+        if not sizes:
             return like.new_empty((0, config.hidden_size)), like.new_empty((0, config.concatenated_size))
-        with support.on_device(like.device):
-            obstacle, fingerprint = self._choose(graph, batch.pixels)
-            if obstacle and self.options.attention == "triton":
-                raise BackendError(f'attention="triton" needs the Triton backend, but {obstacle}')
-            return self._on_torch(graph, batch) if obstacle else self._on_kernels(graph, batch, fingerprint)
+        with platforms.on_device(like.device):
+            return backend.encode(batch)
 
-    @torch.no_grad()
-    def warmup(self, graph: VisionGraph, forms: list[Pixels]) -> None:
-        config, device = graph.config, graph.pos_embed.weight.device
-        for form in forms:
-            # Sizes in output rows. The first-use check compiles both heights of tile; these fill every graph's bucket.
-            sizes = [(1, 1)]
-            if device.type == "cuda" and not self.obstacle(graph, form):
-                from fusedvit.vit.replay import BUCKETS
+    def choose(
+        self,
+        model: VisionModel,
+        forms: Collection[Pixels] = (),
+        sizes: Collection[int] = (),
+        inspect: Inspect | None = None,
+    ) -> "KernelBackend | TorchBackend":
+        """What serves pixels of these forms in passes of these sizes; by default, whatever has been checked already.
 
-                sizes = [(rows // 8, 8) for rows in BUCKETS]
-            for size in sizes:
-                self.encode(graph, sample(config, form, [size], device))
-
-    def _choose(self, graph: VisionGraph, pixels: Pixels) -> tuple[str | None, tuple]:
-        """The obstacle to the kernels, if any; and else the weights' fingerprint."""
-        like, backend = graph.pos_embed.weight, self.options.backend
-        if obstacle := support.obstacle(backend, like.device, like.dtype, graph.config.head_size):
-            return obstacle, ()
-        state = self._survey or survey(graph, CONTAINERS)
-        if self._frozen:
-            self._survey = state
-        if state.obstacle:
-            return state.obstacle, ()
-        if torch.is_grad_enabled() and (state.trainable or pixels.data.requires_grad):
-            return "gradients are needed", ()
-        path = (like.dtype, pixels.are_frames, pixels.normalization is None)
-        obstacle = self._verdicts.failure(like.device, path, lambda: self._self_check(graph, pixels), backend)
-        return obstacle, (like.device, like.dtype, state.fingerprint)
-
-    @torch.no_grad()
-    def _self_check(self, graph: VisionGraph, form: Pixels) -> None:
-        from fusedvit.vit import fused
-
-        like = graph.pos_embed.weight
-        with torch.autocast(like.device.type, enabled=False):
-            fused.self_check(graph, form, tiles.for_device(like.device, like.dtype), self.options.fused_attention)
-
-    def _on_torch(self, graph: VisionGraph, batch: Batch) -> tuple[Tensor, Tensor]:
-        config, like = graph.config, graph.pos_embed.weight
-        attend = libraries.library(self.options.attention, like.device, like.dtype, config.head_size)
-        hidden, embeds = [], []
-        for _, (pixels, segments) in chunks(batch, self.options.token_budget, config):
-            x, features = graph.run(TorchOps(pixels.to(like.device), segments, config.geometry, attend))
-            hidden.append(x)
-            embeds.append(torch.cat(features, dim=1))
-        return (hidden[0], embeds[0]) if len(hidden) == 1 else (torch.cat(hidden), torch.cat(embeds))
-
-    @torch.no_grad()
-    def _on_kernels(self, graph: VisionGraph, batch: Batch, fingerprint: tuple) -> tuple[Tensor, Tensor]:
-        from fusedvit.vit import fused
-
-        config, attention = graph.config, self.options.fused_attention
-        hidden, embeds = fused.outputs(graph, batch.tokens)
-        table = tiles.for_device(hidden.device, hidden.dtype)
-        replayer = (
-            self._replayer_for(graph, fingerprint, table) if self.options.graphs and attention == "triton" else None
-        )
-        for first, chunk in chunks(batch, self.options.token_budget, config):
-            last = first + chunk.tokens
-            out = hidden[first:last], embeds[first // config.window : last // config.window]
-            if not (replayer and replayer.run(graph, chunk, out)):
-                graph.run(fused.eager_ops(graph, chunk, table, attention, out))
-        return hidden, embeds
-
-    def _replayer_for(self, graph: VisionGraph, fingerprint: tuple, table: tiles.Tiles) -> "Replayer | None":
-        """Graphs hold the weights' addresses, so they go when those change."""
-        from fusedvit.vit.replay import Replayer
-
-        device = graph.pos_embed.weight.device
-        if support.is_capturing(device):
-            return None
+        `inspect` replaces the walk over the model's own tree, and may raise.
+        """
+        checked, self._checked = self._checked, frozenset()
+        tree = inspect() if inspect else None
+        like, options = model.pos_embed.weight, self.options
+        device, size = like.device, model.config.head_size
+        reason = "no weights" if like.is_meta else platforms.fallback_reason(options.backend, device, like.dtype, size)
+        if reason:
+            self.release()
+            return TorchBackend(model, options, reason)
+        tree = tree or (self._tree_is_current and self._tree) or inspect_tree(model, CONTAINERS)
         with self._lock:
-            if self._replayer is None or self._replayer[0] != fingerprint:
-                self._replayer, recorder = None, recorder_for(device)
-                replayer = Replayer(graph, table, self.options.token_budget, recorder) if recorder else None
-                self._replayer = fingerprint, replayer
-            return self._replayer[1]
+            if not self._tree or tree.fingerprint != self._tree.fingerprint:
+                self.release()
+                checked = frozenset()
+            self._tree, self._tree_is_current = tree, self._frozen
+        if tree.fallback_reason:
+            return TorchBackend(model, options, tree.fallback_reason, yields=True)
+        if platforms.needs_gradients(*(form.data for form in forms), trainable=tree.trainable):
+            return TorchBackend(model, options, "gradients are needed", yields=True)
+
+        target = platforms.target_of(device)
+        paths = _paths(target, forms, sizes) or checked or _paths(target, [Pixels.form()], [1])
+        with platforms.on_device(device):
+            family, reason = self._first_use.choose(like, paths, functools.partial(self._check, model), options.backend)
+            if family is None:
+                self.release()
+                return TorchBackend(model, options, reason)
+            with self._lock:
+                kernels = self._kernels
+                if not kernels or kernels.family != family:
+                    kernels, checked = self._bind(model, family, target), frozenset()
+                kernels.fallback_reason, self._checked = reason, checked | paths
+                if platforms.is_capturing(device):
+                    self._captured.add(kernels)
+        return kernels
+
+    def fallback_reason(self, model: VisionModel) -> str | None:
+        """Why PyTorch serves a call made now, or None if the kernels do."""
+        backend = self.choose(model)
+        return backend.fallback_reason if isinstance(backend, TorchBackend) else None
+
+    @torch.no_grad()
+    def warmup(self, model: VisionModel, forms: list[Pixels]) -> None:
+        config, device = model.config, model.pos_embed.weight.device
+        rows = [1]
+        if device.type == "cuda" and not platforms.fallback_reason("auto", device, torch.bfloat16, config.head_size):
+            from fusedvit.vit.graphs import BUCKETS
+
+            classes = configs.size_classes(platforms.target_of(device).arch)
+            if self.choose(model, forms, classes).name == "triton":  # compiles for every size at once
+                rows = sorted(BUCKETS, reverse=True)  # the smaller graphs then fit in the largest one's memory
+        for form in forms:
+            for count in rows:
+                self.encode(model, sample(config, form, [(-(-count // 8), min(count, 8))], device))
+
+    def _may_launch_early(self, kernels: "KernelBackend", pixels: Pixels, sizes: list[int]) -> bool:
+        return (
+            bool(sizes and self._tree)
+            and _paths(kernels.target, [pixels], sizes) <= self._checked
+            and not platforms.needs_gradients(pixels.data, trainable=bool(self._tree and self._tree.trainable))
+            and not platforms.is_capturing(kernels.device)
+            and (self._frozen or kernels.in_place())
+        )
+
+    def _check(self, model: VisionModel, family: str, paths: Collection) -> None:
+        from fusedvit.vit import self_check
+
+        self_check.check(model, self.options, family, list(paths))
+
+    def _bind(self, model: VisionModel, family: str, target: platforms.Target) -> "KernelBackend":
+        from fusedvit.vit.kernel_backend import KernelBackend
+
+        if platforms.is_capturing(model.pos_embed.weight.device):
+            raise BackendError("the weights have moved since the last call: call warmup() before capturing a graph")
+        self.release()
+        self._kernels = KernelBackend(model, self.options, family, target, frozen=self._frozen)
+        return self._kernels
+
+
+def _paths(target: platforms.Target, forms: Iterable[Pixels], sizes: Collection[int]) -> frozenset[Path]:
+    classes = {configs.size_class(target.arch, tokens) for tokens in sizes}
+    return frozenset(Path(form.are_frames, form.normalization is not None, size) for form in forms for size in classes)

@@ -1,4 +1,4 @@
-"""The module graph as a callable encoder."""
+"""The model as a callable encoder."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +11,13 @@ from typing_extensions import Self
 from fusedvit.kernels.inputs import Normalization, Pixels
 from fusedvit.vit import plan
 from fusedvit.vit.config import VisionConfig
-from fusedvit.vit.model import VisionGraph
+from fusedvit.vit.model import VisionModel
+from fusedvit.vit.options import Options
 from fusedvit.vit.output import VisionOutput
-from fusedvit.vit.runtime import Options, Runtime
+from fusedvit.vit.runtime import Runtime
 
 
-class Tower(VisionGraph):
+class Tower(VisionModel):
     """Patches or frames in, embeddings out. Keyword arguments are the fields of `Options`."""
 
     def __init__(self, config: VisionConfig, **options: Any) -> None:
@@ -35,7 +36,7 @@ class Tower(VisionGraph):
     @property
     def backend(self) -> str:
         """The backend that serves a call made now: "triton" or "torch"."""
-        return "torch" if self.runtime.obstacle(self) else "triton"
+        return self.runtime.choose(self).name
 
     def forward(self, pixel_values: Tensor, grid_thw: Any, normalization: Normalization | None = None) -> VisionOutput:
         """Encode what the Hugging Face processor produces. uint8 patches need a `normalization`.
@@ -49,29 +50,35 @@ class Tower(VisionGraph):
 
     def forward_frames(self, items: Sequence[Tensor], normalization: Normalization) -> VisionOutput:
         """Encode resized uint8 `[frames, height, width, channels]` items. An item of one frame is a still."""
-        return self._encode(*plan.from_frames(items, normalization, self.config, pin=self.device.type == "cuda"))
+        return self._encode(*plan.from_frames(items, normalization, self.config, self.device))
 
     def warmup(self, normalization: Normalization | None = None) -> Self:
         """Compile, check and capture all that later calls need. With a `normalization`, for uint8 patches too."""
         uint8 = [Pixels.form(plan.read_normalization(normalization, self.config))] if normalization else []
-        self.runtime.warmup(self, [Pixels.form(), *uint8])
+        self.runtime.warmup(self, [*self._pixel_forms(), *uint8])
         return self
 
     def freeze(self) -> Self:
         """Promise that layers and weights now change only through `load_weights`, `load_state_dict` or `to`.
 
-        Calls then skip their walk over the module tree.
+        Calls then skip their walk over the module tree, and the launch that folds the LayerNorms into vectors.
         """
         self.runtime.freeze()
         return self
+
+    def _pixel_forms(self) -> list[Pixels]:
+        """What `warmup` always prepares for."""
+        return [Pixels.form()]
 
     def _encode(self, batch: plan.Batch, grid: np.ndarray) -> VisionOutput:
         hidden, embeds = self.runtime.encode(self, batch)
         return VisionOutput(embeds, hidden, torch.from_numpy(grid), len(self.config.deepstack_visual_indexes))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.runtime.weights_moved()
-        return super()._apply(fn, recurse)
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self.runtime.weights_changed()
 
 
 def _weights_loaded(tower: Tower, _keys: object) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from fusedvit.kernels.twins import is_intercepted
+from fusedvit.kernels.reference import is_intercepted
 from fusedvit.loader import meta_parameters, tower_name, vision_config
-from fusedvit.vit.survey import LEAVES, Survey, survey_leaves
+from fusedvit.vit.inspection import LEAVES, TreeState, inspect_leaves
 from fusedvit.vit.tower import Tower
 
 SETTINGS = ("deepstack_visual_indexes", "interpolation_mode", "interpolation_align_corners")
@@ -23,36 +23,37 @@ class Mirror:
         config = copy.deepcopy(config)
         config._attn_implementation = "eager"
         with meta_parameters():
-            self.tower = Tower(vision_config(config.to_diff_dict()), **options).freeze()
+            self.tower = Tower(vision_config(config.to_diff_dict()), **options)
             fresh = kind(config)
         self._expected = dict(_structure(fresh))
         self._settings = {name: vars(fresh).get(name) for name in SETTINGS}
         self._leaves = {name: layer for name, layer in self.tower.named_modules() if type(layer) in LEAVES}
         self._linked: tuple[list[nn.Module], list[type]] = [], []
         self._difference: str | None = None
-        self._weights: object = None
 
-    def follow(self, stock: nn.Module) -> Survey:
-        """Catch up with `stock` as it is now. Without an obstacle, `tower` then gives what `stock` would."""
+    def follow(self, stock: nn.Module) -> TreeState:
+        """Catch up with `stock` as it is now. Without a fallback reason, `tower` then gives what `stock` would."""
+        found = self._compare(stock) or inspect_leaves(self._leaves.values())  # ours, so only their parameters change
+        if found.fallback_reason:
+            self.tower.runtime.release()
+        return found
+
+    def _compare(self, stock: nn.Module) -> TreeState | None:
         layers = _layers(stock)
         linked = layers, list(map(type, layers))
         if linked != self._linked:
             self._difference = self._link(stock)
             self._linked = linked
         if self._difference:
-            return Survey(self._difference, False, ())
+            return TreeState(self._difference)
         for name, value in self._settings.items():
             if vars(stock).get(name) != value:
-                return Survey(f"{name} was changed from {value}", False, ())
+                return TreeState(f"{name} was changed from {value}")
         for layer in filter(is_intercepted, layers):
             if not _only_watched(layer):
                 name = next(name for name, module in stock.named_modules() if module is layer)
-                return Survey(f"{name} has a hook or its own forward", False, ())
-        found = survey_leaves(self._leaves.values())  # these layers are ours, so only their parameters change
-        if not found.obstacle and (weights := (self.tower.dtype, found.fingerprint)) != self._weights:
-            self.tower.runtime.weights_changed()
-            self._weights = weights
-        return found
+                return TreeState(f"{name} has a hook or its own forward")
+        return None
 
     def _link(self, stock: nn.Module) -> str | None:
         """Share every leaf's parameters, and say how `stock` differs from a newly built tower, if it does."""

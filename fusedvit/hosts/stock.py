@@ -10,7 +10,7 @@ from torch import nn
 
 from fusedvit.errors import CheckpointError, InputError
 from fusedvit.loader import architecture, load_weights, meta_parameters, vision_config
-from fusedvit.vit.survey import LEAVES
+from fusedvit.vit.inspection import LEAVES
 from fusedvit.vit.synthetic import randomize
 from fusedvit.vit.tower import Tower
 

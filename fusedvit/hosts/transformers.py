@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusedvit.errors import InputError
 from fusedvit.hosts.mirror import Mirror
 from fusedvit.hosts.stock import Layout, find_towers
-from fusedvit.vit.output import VisionOutput
+from fusedvit.kernels.platforms import needs_gradients
+from fusedvit.vit import plan
+from fusedvit.vit.inspection import TreeState
 from fusedvit.vit.tower import Tower
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,6 +24,10 @@ RECORDINGS = ("output_hidden_states", "output_attentions", "debug_io")
 """Arguments, or config fields, that ask for values which the kernels never store."""
 PRECOMPUTED = ("cu_seqlens", "position_ids", "interp_indices", "interp_weights", "bilinear_indices", "bilinear_weights")
 """Arguments that replace what the grid says."""
+
+
+class StockServes(Exception):
+    """Only transformers' own code can serve this call, for the reason given."""
 
 
 def accelerate(model: Model, backend: str = "auto", **options: Any) -> Model:
@@ -58,10 +65,12 @@ class Accelerated(nn.Module):
     @property
     def backend(self) -> str:
         """What serves a plain call made now: "triton", "torch" (fusedvit on PyTorch) or "stock"."""
-        if not _reaches_its_class(self) or self._obstacle(torch.empty(0), {}):
+        try:
+            self._check_call({})
+            chosen = self._mirror.tower.runtime.choose(self._mirror.tower, inspect=self._inspect)
+        except StockServes:
             return "stock"
-        with torch.no_grad():
-            return self._mirror.tower.backend
+        return chosen.name if _reaches_its_class(self) else "stock"
 
     def forward(self, hidden_states: Tensor, grid_thw: Tensor, **kwargs: Any) -> Any:
         output = self._encode(hidden_states, grid_thw, kwargs)
@@ -69,47 +78,59 @@ class Accelerated(nn.Module):
 
     def _encode(self, pixels: Tensor, grid_thw: Tensor, kwargs: dict[str, Any]) -> Any:
         """What the stock tower would return, or None if only its own code can say."""
-        if obstacle := self._obstacle(pixels, kwargs):
-            if obstacle not in self._reported:
-                self._reported.add(obstacle)
-                logger.warning("fusedvit: transformers' own vision code runs, because %s", obstacle)
+        tower, inspect = self._mirror.tower, functools.partial(self._inspect, pixels)
+        try:
+            self._check_call(kwargs)
+            try:
+                grid = plan.read_grid(grid_thw, tower.config)
+                rows = pixels.reshape(-1, tower.config.patch_width) if pixels.dim() > 2 else pixels
+                batch = plan.from_patches(rows, grid, None, tower.config)
+            except (InputError, RuntimeError):
+                inspect()  # a tower that was changed may take what ours cannot
+                raise
+            hidden, embeds = tower.runtime.encode(tower, batch, inspect)
+        except StockServes as reason:
+            if str(reason) not in self._reported:
+                self._reported.add(str(reason))
+                logger.warning("fusedvit: transformers' own vision code runs, because %s", reason)
             return None
-        tower = self._mirror.tower
-        with torch.no_grad():
-            if (place := (tower.device, tower.dtype)) not in self._reported:
-                _report_backend(tower)
-                self._reported.add(place)
-            output = tower(pixels.reshape(-1, tower.config.patch_width) if pixels.dim() > 2 else pixels, grid_thw)
-        return self._as_stock(output, kwargs)
+        if (place := (hidden.device, hidden.dtype)) not in self._reported:
+            _report_backend(tower)
+            self._reported.add(place)
+        return self._as_stock(hidden, embeds, kwargs)
 
-    def _obstacle(self, pixels: Tensor, kwargs: dict[str, Any]) -> str | None:
+    def _check_call(self, kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            return "the model is being traced"
+            raise StockServes("the model is being traced")
         settings = vars(self.config)
         for name in RECORDINGS:
             if kwargs.get(name, settings.get(name, settings.get(f"_{name}"))):
-                return f"{name} is set"
+                raise StockServes(f"{name} is set")
         for name in PRECOMPUTED:
             if kwargs.get(name) is not None:
-                return f"{name} is given"
+                raise StockServes(f"{name} is given")
         if "_is_replica" in vars(self):
-            return "this is a DataParallel replica"
+            raise StockServes("this is a DataParallel replica")
+
+    def _inspect(self, *pixels: Tensor) -> TreeState:
         found = self._mirror.follow(self)
-        if found.obstacle:
-            return found.obstacle
-        if torch.is_grad_enabled() and (found.trainable or pixels.requires_grad):
-            return "gradients are needed"
+        if found.fallback_reason:
+            raise StockServes(found.fallback_reason)
+        if needs_gradients(*pixels, trainable=found.trainable):
+            raise StockServes("gradients are needed")
         device, dtype = self._mirror.tower.device.type, self._mirror.tower.dtype
         if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype:
-            return f"autocast changes {dtype} to {torch.get_autocast_dtype(device)}"
-        return None
+            raise StockServes(f"autocast changes {dtype} to {torch.get_autocast_dtype(device)}")
+        return found
 
-    def _as_stock(self, output: VisionOutput, kwargs: dict[str, Any]) -> Any:
+    def _as_stock(self, hidden: Tensor, embeds: Tensor, kwargs: dict[str, Any]) -> Any:
         # Callers `view` and save these, so they get stock's layout and not columns of one tensor.
-        merged, *deepstack = (part.contiguous() for part in output.embeds.tensor_split(1 + output.taps, dim=1))
+        merged, *deepstack = (
+            part.contiguous() for part in embeds.split(self._mirror.tower.config.out_hidden_size, dim=1)
+        )
         if self._layout.kind is tuple:
             return merged, deepstack
-        fields = {"last_hidden_state": output.last_hidden_state, "pooler_output": merged}
+        fields = {"last_hidden_state": hidden, "pooler_output": merged}
         result = self._layout.kind(**fields, **{"deepstack_features": deepstack} if self._layout.deepstack else {})
         return result.to_tuple() if kwargs.get("return_dict", self.config.return_dict) is False else result
 
@@ -134,7 +155,7 @@ def _blank(kind: type) -> Accelerated:
 
 def _report_backend(tower: Tower) -> None:
     """A warning where the user has a GPU, left the choice to us, and does not get the kernels."""
-    if reason := tower.runtime.obstacle(tower):
+    if reason := tower.runtime.fallback_reason(tower):
         is_surprise = tower.device.type == "cuda" and tower.runtime.options.backend == "auto"
         level = logging.WARNING if is_surprise else logging.INFO
         logger.log(level, "fusedvit: the vision tower runs on PyTorch, because %s", reason)

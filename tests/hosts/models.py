@@ -1,6 +1,5 @@
 """Tiny transformers models of each family, and prompts for them. The vLLM and SGLang tests use them too."""
 
-import contextlib
 import json
 
 import pytest
@@ -109,18 +108,3 @@ def prompt(model, video=False):
     if not omni and not pytest.importorskip("transformers").__version__.startswith("4."):
         inputs["mm_token_type_ids"] = (ids == IMAGE) + 2 * (ids == VIDEO)
     return {name: value.to(DEVICE) for name, value in inputs.items()}
-
-
-@contextlib.contextmanager
-def launches():
-    """The names of the Triton kernels that this thread runs."""
-    from fusedvit.kernels import launch
-
-    names = []
-
-    def run(kernel, *rest):
-        names.append(kernel.__name__)
-        launch.run(kernel, *rest)
-
-    with launch.intercept(run):
-        yield names

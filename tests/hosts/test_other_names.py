@@ -9,9 +9,9 @@ from torch import nn
 import fusedvit
 from fusedvit import CheckpointError
 from fusedvit.vit.synthetic import randomize
-from tests.hosts.models import IMAGE_GRID, VISION, launches, make_model, tower_of
+from tests.hosts.models import IMAGE_GRID, VISION, make_model, tower_of
 from tests.loader.checkpoints import CONFIG, assert_holds, prefixed, refusal, tower_weights, write
-from tests.support import DEVICE, random_pixels, stock_embeds, worst_row
+from tests.support import DEVICE, launches, random_pixels, stock_embeds, worst_row
 
 transformers = pytest.importorskip("transformers")
 PIXELS, GRID = random_pixels(IMAGE_GRID), torch.tensor(IMAGE_GRID, device=DEVICE)

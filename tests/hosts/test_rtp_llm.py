@@ -6,8 +6,8 @@ import torch
 
 from fusedvit import InputError
 from fusedvit.hosts.rtp_llm import ImageEmbedding
-from tests.hosts.models import VISION, launches
-from tests.support import make_tower, random_pixels, stock_embeds, stock_twin, worst_row
+from tests.hosts.models import VISION
+from tests.support import launches, make_tower, random_pixels, stock_embeds, stock_twin, worst_row
 
 GRIDS = [(1, 4, 6), (2, 2, 4)]
 INPUTS = [(random_pixels([grid], seed).cpu(), torch.tensor([grid])) for seed, grid in enumerate(GRIDS)]

@@ -1,61 +1,22 @@
-import dataclasses
-import itertools
+"""The portable attention kernel, and `varlen_attention`."""
 
 import pytest
 import torch
 
 import fusedvit
-from fusedvit.kernels import attention, libraries, schedule, tiles, varlen
-from fusedvit.kernels.heads import Split
+from fusedvit.kernels import schedule
+from tests.kernels.attending import (
+    BF16,
+    assert_close,
+    cu_seqlens_of,
+    draw,
+    packed,
+    portable_tile,
+    public,
+    softmax_attention,
+    with_scores,
+)
 from tests.support import DEVICE, DTYPES, launches, same_bits, worst_row
-
-BF16 = torch.bfloat16
-
-
-def bounds_of(lengths):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-
-
-def draw(lengths, heads=1, size=72, dtype=BF16):
-    """q, k and v, each with NaN before and after it, between its tokens and between its heads."""
-    tokens = sum(lengths)
-    memory = torch.full((3, tokens + 400, heads + 1, size + 8), torch.nan, dtype=dtype, device=DEVICE)
-    views = memory[:, 200:-200, :heads, :size]
-    views.copy_(torch.randn(views.shape, generator=torch.Generator().manual_seed(tokens)))
-    return views.unbind()
-
-
-def softmax_attention(q, k, v, lengths, scale=None):
-    parts = []
-    for qs, ks, vs in zip(*(x.double().split(lengths) for x in (q, k, v)), strict=True):
-        weights = (torch.einsum("qhd,khd->hqk", qs, ks) * (scale or q.shape[2] ** -0.5)).softmax(-1)
-        parts.append(torch.einsum("hqk,khd->qhd", weights, vs))
-    return torch.cat(parts)
-
-
-def public(q, k, v, lengths, table=None):
-    """The result, its exact value, and how many tiles were redone."""
-    redone = torch.zeros((), dtype=torch.int32, device=DEVICE)
-    bounds = libraries.Bounds(bounds_of(lengths), max(lengths), DEVICE)
-    out = varlen.attend(q, k, v, bounds, table or tiles.for_device(DEVICE, q.dtype), redone)
-    return out, softmax_attention(q, k, v, lengths), int(redone)
-
-
-def packed(q, k, v, lengths):
-    """The same through the encoder's layout: q scaled beforehand, and tails that carry."""
-    tokens, _, size = q.shape
-    parts = attention.pack_heads(q, k, v)
-    q = (q.float() * attention.softmax_scale(size)).to(q.dtype)  # the rounding is the QKV kernel's, not attention's
-    tile = tiles.for_device(DEVICE, q.dtype)[Split.of(size).tile_name]
-    work = schedule.work_list(bounds_of(lengths).to(DEVICE), tokens, tile.rows)
-    redone = torch.zeros((), dtype=torch.int32, device=DEVICE)
-    out = attention.attend(*parts.thirds(), q.new_empty(q.shape), work, tile, scale=1.0, redone=redone)
-    return out, softmax_attention(q, k, v, lengths, scale=0.6931471805599453), int(redone)
-
-
-def assert_close(out, exact):
-    """In 16 bits, within two roundings: of the weights, and of the result."""
-    assert worst_row(out, exact) <= (5e-5 if out.dtype == torch.float32 else torch.finfo(out.dtype).eps * 0.75)
 
 
 @pytest.mark.parametrize("way", [public, packed])
@@ -82,20 +43,12 @@ def test_other_head_sizes(size):
 
 @pytest.mark.parametrize("change", [{"tma": False}, {"rows": 64, "columns": 32, "hold_queries": False}])
 def test_other_tiles_redo_and_all(change):
-    table = {op: dataclasses.replace(tile, **change) for op, tile in tiles.for_device(DEVICE, BF16).items()}
     lengths = [140, 7]
     q, k, v = draw(lengths)
     k[139] = 300 * q[3]
-    out, exact, redone = public(q, k, v, lengths, table)
+    out, exact, redone = public(q, k, v, lengths, portable_tile(q)._replace(**change))
     assert_close(out, exact)
     assert redone > 0
-
-
-def with_scores(scores, size, dtype):
-    """Every query gives key j about `scores[j]`, in natural units, plus a little noise."""
-    q, k, v = draw([len(scores)], 1, size, dtype)
-    q[..., 0], k[:, 0, 0] = 8.0, (scores * size**0.5 / 8).to(DEVICE)
-    return q, k, v, [len(scores)]
 
 
 @pytest.mark.parametrize("way", [public, packed])
@@ -149,7 +102,7 @@ def test_a_segment_is_bit_identical_beside_any_neighbour(way, length):
     poison = torch.full((37, 1, 72), torch.nan, dtype=BF16, device=DEVICE)
     among, _, redone = way(*(torch.cat([poison, x, poison]) for x in own), [37, length, 37])
     assert same_bits(among[37:-37], alone)
-    assert redone == 2 * -(-37 // tiles.for_device(DEVICE, BF16)["attention_72"].rows)  # the neighbours' tiles alone
+    assert redone == 2 * -(-37 // portable_tile(poison).rows)  # the neighbours' tiles alone
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float16])
@@ -159,7 +112,9 @@ def test_error_is_near_pytorchs_own_on_sharp_scores(dtype, size):
     q, k, v = draw(lengths, 1, size, dtype)
     q *= 6
     exact = softmax_attention(q, k, v, lengths)
-    ours, theirs = (fusedvit.varlen_attention(q, k, v, bounds_of(lengths), 200, name) for name in ("triton", "torch"))
+    ours, theirs = (
+        fusedvit.varlen_attention(q, k, v, cu_seqlens_of(lengths), 200, name) for name in ("triton", "torch")
+    )
     assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
 
 
@@ -168,32 +123,32 @@ def test_any_layout_gives_the_same_result(backend):
     lengths = [9, 0, 30]
     q, k, v = draw(lengths, 2)
     expected = fusedvit.varlen_attention(
-        q.contiguous(), k.contiguous(), v.contiguous(), bounds_of(lengths), 30, backend
+        q.contiguous(), k.contiguous(), v.contiguous(), cu_seqlens_of(lengths), 30, backend
     )
     assert_close(expected, softmax_attention(q, k, v, lengths))
     unaligned = torch.empty(q.numel() + 1, dtype=BF16, device=DEVICE)[1:].view(q.shape).copy_(q)
     channels_apart, heads_first = k.permute(2, 0, 1).contiguous().permute(1, 2, 0), v.transpose(0, 1).contiguous()
-    bounds = bounds_of(lengths).to(DEVICE, torch.int64)
-    out = fusedvit.varlen_attention(unaligned, channels_apart, heads_first.transpose(0, 1), bounds, 30, backend)
+    cu_seqlens = cu_seqlens_of(lengths).to(DEVICE, torch.int64)
+    out = fusedvit.varlen_attention(unaligned, channels_apart, heads_first.transpose(0, 1), cu_seqlens, 30, backend)
     assert_close(out, softmax_attention(q, k, v, lengths))
 
 
-def test_wrong_bounds_on_the_device_stay_inside_the_tensors():
+def test_wrong_cu_seqlens_on_the_device_stay_inside_the_tensors():
     work = schedule.work_list(torch.tensor([-500, 90, 40, 9000], dtype=torch.int32, device=DEVICE), 100, 16)
-    start, length = work.view(-1, 4)[:, :2].T
+    start, length = work.entries.view(-1, 4)[: work.header[2], :2].T
     assert ((start >= 0) & (length >= 0) & (start + length <= 100)).all()
 
 
 def test_gradients_arrive_whatever_the_backend():
     q, k, v = (x.clone().requires_grad_() for x in draw([6, 3], dtype=torch.float32))
-    out = fusedvit.varlen_attention(q, k, v, bounds_of([6, 3]), 6, "triton")
+    out = fusedvit.varlen_attention(q, k, v, cu_seqlens_of([6, 3]), 6, "triton")
     expected = torch.autograd.grad(softmax_attention(q, k, v, [6, 3]).square().sum(), (q, k, v))
     torch.testing.assert_close(torch.autograd.grad(out.square().sum(), (q, k, v)), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_no_tokens():
     empty = torch.empty(0, 2, 72, device=DEVICE)
-    assert fusedvit.varlen_attention(empty, empty, empty, bounds_of([]), 0, "triton").shape == (0, 2, 72)
+    assert fusedvit.varlen_attention(empty, empty, empty, cu_seqlens_of([]), 0, "triton").shape == (0, 2, 72)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +165,7 @@ def test_no_tokens():
 )
 def test_bad_arguments_are_refused_before_any_launch(change, message):
     x = torch.zeros(8, 2, 16, device=DEVICE)
-    arguments = {"q": x, "k": x, "v": x, "cu_seqlens": bounds_of([8]), "max_seqlen": 8, "backend": "triton"}
+    arguments = {"q": x, "k": x, "v": x, "cu_seqlens": cu_seqlens_of([8]), "max_seqlen": 8, "backend": "triton"}
     with launches() as names, pytest.raises(fusedvit.InputError, match=message):
         fusedvit.varlen_attention(**arguments | change)
     assert not names
@@ -220,7 +175,7 @@ def test_bad_arguments_are_refused_before_any_launch(change, message):
 def test_long_segments_repeat_bit_for_bit():
     lengths = [4096, 880, 15376]
     q, k, v = (x.contiguous() for x in draw(lengths, 2))
-    first, exact, _ = public(q, k, v, lengths)
-    assert_close(first, exact)
-    bounds = bounds_of(lengths).cuda()
-    assert all(same_bits(fusedvit.varlen_attention(q, k, v, bounds, 15376, "triton"), first) for _ in range(200))
+    cu_seqlens = cu_seqlens_of(lengths).cuda()
+    first = fusedvit.varlen_attention(q, k, v, cu_seqlens, 15376, "triton")
+    assert_close(first, softmax_attention(q, k, v, lengths))
+    assert all(same_bits(fusedvit.varlen_attention(q, k, v, cu_seqlens, 15376, "triton"), first) for _ in range(200))

@@ -1,6 +1,7 @@
 """The gate on compiled code. It needs no GPU; compiling runs in its own process, without the interpreter."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from bench import sass
-from fusedvit import BackendError
-from fusedvit.kernels import tiles
+from fusedvit.kernels.configs import OPS
+from fusedvit.vit.synthetic import TOWERS
 
 CHECKOUT = Path(__file__).parents[2]
 slow = pytest.mark.slow
@@ -20,31 +21,62 @@ def compiled(*arguments):
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
+WAIT, FREE = "BAR.SYNC*1 SYNCS.PHASECHK*1", "BAR.SYNC*1 SYNCS.ARRIVE*1"
+
+
+def timed_loop(tile, head_size):
+    """The order of products, waits and barriers, and the number of instructions, of the loops timed on an H100."""
+    fields = dict(re.findall(r"(\w+)=(\w+)", tile))
+    if tile.startswith("HopperGemm"):
+        rows, columns = int(fields["consumer_rows"]), fields["columns"]
+        return f"{WAIT} HGMMA.64x{columns}x16*{rows // 16} WARPGROUP.DEPBAR*1 {FREE}", 46 if rows == 64 else 57
+    products = "HGMMA.64x64x16*9 HGMMA.64x16x16*4" if head_size == 72 else "HGMMA.64x64x16*8 HGMMA.64x8x16*4"
+    if fields["overlap"] == "True":
+        ending = f"{WAIT} WARPGROUP.DEPBAR*1 {FREE}"
+        return f"BAR.SYNC*2 {products} BAR.ARV*1 WARPGROUP.DEPBAR*1 {ending}", 128 if head_size == 72 else 113
+    return f"BAR.SYNC*1 {products} BAR.ARV*1 WARPGROUP.DEPBAR*1 {FREE} {WAIT}", 124 if head_size == 72 else 113
+
+
+def without_barriers(outline):
+    """Triton's releases differ in how many of their own barriers they add."""
+    return re.sub(r"BAR\.SYNC\*\d+ ?", "", outline)
+
+
+@pytest.mark.parametrize(
+    ("tower", "extent"),
+    [("8b", "--only=attention"), pytest.param("8b", "--all", marks=slow), pytest.param("2b", "--all", marks=slow)],
+)
+def test_hopper_loops_are_those_that_were_timed(tower, extent):
+    codes = compiled(extent, f"--tower={tower}")
+    assert {name: code["faults"] for name, code in codes.items() if code["faults"]} == {}
+    hopper = {name: code for name, code in codes.items() if code["tile"].startswith("Hopper")}
+    assert {name.split(",")[0] for name in hopper} >= (
+        set(OPS) - {"embed", "embed_bytes"} if extent == "--all" else {"attention"}
+    )
+    for name, code in hopper.items():
+        outline, instructions = timed_loop(code["tile"], TOWERS[tower].head_size)
+        assert without_barriers(code["outline"]) == without_barriers(outline), name
+        scaling = 32 * ("varlen" in name)  # an FMA for each score
+        assert sum(code["loop"].values()) <= 1.1 * instructions + scaling, name
+
+
 @pytest.mark.parametrize(
     ("tower", "dtype"),
     [("8b", "bfloat16"), pytest.param("2b", "bfloat16", marks=slow), pytest.param("8b", "float16", marks=slow)],
 )
-def test_hopper_defaults_are_clean(tower, dtype):
-    codes = compiled("--all", "--arch=90", f"--tower={tower}", f"--dtype={dtype}")
+def test_portable_tiles_are_clean_on_hopper(tower, dtype):
+    codes = compiled("--all", "--family=portable", f"--tower={tower}", f"--dtype={dtype}")
     assert {name: code["faults"] for name, code in codes.items() if code["faults"]} == {}
-    for code in codes.values():
-        assert code["loop"].get("HGMMA") or code["kernel"] in ("locate_kernel", "work_list_kernel", "layer_norm_kernel")
-    attention = codes["attention_kernel"]
-    if dtype == "bfloat16" and not tiles.for_arch(90)["attention_72" if tower == "8b" else "attention_64"].measured:
-        assert attention["per_exponential"] <= 4.6
-        assert attention["ctas"] >= 2
-
-
-def test_head_size_64_is_clean_on_hopper():
-    (code,) = compiled("--tower=2b", "--only=attention").values()
-    assert not code["faults"]
-    assert code["loop"]["HGMMA"]
+    assert all(code["loop"].get("HGMMA") for name, code in codes.items() if name.split(",")[0] in OPS)
+    if dtype == "bfloat16":
+        assert codes["attention"]["per_exponential"] <= 4.6
+        assert codes["attention"]["ctas"] >= 2
 
 
 @pytest.mark.parametrize("arch", [80, *(pytest.param(arch, marks=slow) for arch in (86, 89, 100, 120))])
 def test_every_kernel_compiles_and_fits(arch):
     codes = compiled("--all", f"--arch={arch}")
-    assert len({code["kernel"] for code in codes.values()}) == 9
+    assert {name.split(",")[0] for name in codes} >= set(OPS) - {"embed_bytes"}
     assert all(code["ctas"] >= 1 for code in codes.values())
 
 
@@ -55,24 +87,21 @@ def test_fp32_compiles_and_fits_the_smallest_gpu():
 
 def test_nothing_compiles_after_the_first_use_check():
     script = """
-import dataclasses, numpy as np, torch
-from bench import machine, ops
-from fusedvit.kernels import tiles
-from fusedvit.vit import fused, synthetic
-from fusedvit.vit.model import VisionGraph
+import numpy as np, torch
+from bench import launches, machine
+from fusedvit.kernels import configs
+from fusedvit.vit import self_check, synthetic
 
-config, meta = dataclasses.replace(synthetic.TOWERS["toy"], depth=3), torch.device("meta")
-with meta:
-    graph = VisionGraph(config).bfloat16().requires_grad_(False)
+backend = launches.absent(synthetic.TOWERS["toy"], torch.bfloat16, 90)
 
-def kernels(sizes, depth=None):
-    batch = synthetic.sample(config, ops.PATCHES, sizes, meta)
-    run = lambda: graph.run(fused.eager_ops(graph, batch, tiles.for_arch(90)), depth)
-    return set(machine.compile_launches(run, 90))
+def kernels(sizes, tokens=None):
+    batch = synthetic.sample(backend.config, launches.PATCHES, sizes, backend.device)
+    tiles = backend.tiles(tokens or batch.tokens)
+    return set(machine.compile_launches(lambda: launches.run(backend, batch, tiles), 90))
 
-warm = kernels(fused.CHECK_SIZES, 2) | kernels(fused.CHECK_SIZES[:1], 2)
+warm = set().union(*(kernels(self_check.SIZES, tokens) for tokens in configs.size_classes(90)))
 chance = np.random.default_rng(0)
-for sizes in [[(1, 1)], [(2, 2)], *(chance.integers(1, 25, (chance.integers(1, 5), 2)).tolist() for _ in range(50))]:
+for sizes in [[(1, 1)], [(2, 2)], *(chance.integers(1, 35, (chance.integers(1, 5), 2)).tolist() for _ in range(50))]:
     assert kernels(sizes) <= warm, sizes
 """
     subprocess.run(["env", "TRITON_INTERPRET=0", sys.executable, "-c", script], cwd=CHECKOUT, check=True)
@@ -88,15 +117,3 @@ def test_overwriting_the_operand_of_a_wgmma_in_flight_is_noticed(left, races):
         /*0040*/ EXIT ;
     """
     assert sass.races(sass.parse(listing)) == races
-
-
-def test_a_users_table_overrides_only_what_it_names(tmp_path, monkeypatch):
-    own = tiles.Tile(64, 256, 64, measured="a card")
-    (tmp_path / "tiles.json").write_text(tiles.dumps({"sm90": {"qkv": own}}))
-    monkeypatch.setenv("FUSEDVIT_TILES", str(tmp_path / "tiles.json"))
-    assert tiles.for_arch.__wrapped__(90) == tiles.read(tiles.TABLE)["portable"] | tiles.read(tiles.TABLE)["sm90"] | {
-        "qkv": own
-    }
-    (tmp_path / "tiles.json").write_text("[]")
-    with pytest.raises(BackendError, match="not a tile table"):
-        tiles.for_arch.__wrapped__(90)

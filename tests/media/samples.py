@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from fusedvit import InputError
-from fusedvit.kernels import twins
+from fusedvit.kernels import reference
 from fusedvit.media import Preprocessing, members, prepare_image, prepare_video
 from fusedvit.vit import plan
 from tests.support import TOY
@@ -37,8 +37,8 @@ def seen(source):
 
 def patch_rows(prepared, config=TOY):
     """The normalised patches that the device computes from a prepared item."""
-    (pixels, segments), _ = plan.from_frames([prepared.frames], prepared.normalization, config, pin=False)
-    return twins.patches(pixels, segments, config.geometry)
+    (pixels, segments), _ = plan.from_frames([prepared.frames], prepared.normalization, config)
+    return reference.patches(pixels, segments, config.geometry)
 
 
 def stock_processor(kind, folder, files):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from bench import trained
-from bench.ops import HALF
-from fusedvit.kernels import twins
+from bench.launches import HALF
+from fusedvit.kernels import reference
 from fusedvit.vit import plan
 from fusedvit.vit.synthetic import TOWERS
 from tests.support import (
@@ -80,8 +80,8 @@ def test_attention_from_a_library(backend, attention):
     tower = make_tower(toy(patch_size=2), dtype, backend=backend, attention=attention)
     with launches() as names:
         assert_matches_stock(tower, random_pixels(grid, width=24), grid)
-    assert "attention_kernel" not in names
-    assert ("qkv_kernel" in names) == (backend == "triton")
+    assert "attention" not in names
+    assert ("qkv" in names) == (backend == "triton")
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch"])
@@ -112,9 +112,9 @@ def test_one_block_at_the_full_8b_width(dtype):
 
 def on_photograph(tower, side):
     (pixels, segments), grid = plan.from_frames(
-        [trained.photograph(side * tower.config.patch_size)], HALF, tower.config, pin=False
+        [trained.photograph(side * tower.config.patch_size)], HALF, tower.config
     )
-    return twins.patches(pixels, segments, tower.config.geometry).to(DEVICE), grid
+    return reference.patches(pixels, segments, tower.config.geometry).to(DEVICE), grid
 
 
 @pytest.mark.network

@@ -1,8 +1,6 @@
-"""Batches, chunks, launches, threads, weights that change, and the first-use check."""
+"""Batches, chunks, launches, threads and streams."""
 
-import copy
 import dataclasses
-import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,22 +8,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.ops import HALF
-from fusedvit import BackendError, check
-from fusedvit.kernels import attention, support
-from fusedvit.vit import runtime
+from bench.launches import HALF
 from fusedvit.vit.synthetic import TOWERS
 from tests.support import (
     DEVICE,
     TINY,
     TINY_WIDTH,
-    assert_matches_stock,
     launches,
     make_tower,
     random_pixels,
     same_bits,
-    stock_embeds,
-    stock_twin,
     toy,
     worst_row,
 )
@@ -64,7 +56,7 @@ def test_chunks_equal_the_whole(backend):
     assert chunked.backend == backend
     with launches() as names:
         out = chunked(pixels, grid)
-    assert names.count("attention_kernel") == (7 if backend == "triton" else 0)
+    assert names.count("attention") == (7 if backend == "triton" else 0)
     expected, atol = whole(pixels, grid), 0 if backend == "triton" else 1e-5
     torch.testing.assert_close(out.embeds, expected.embeds, rtol=0, atol=atol)
     torch.testing.assert_close(out.last_hidden_state, expected.last_hidden_state, rtol=0, atol=atol)
@@ -118,17 +110,8 @@ def host_work(tower, grid):
 def test_five_launches_a_block_and_pytorch_only_allocates():
     tower = make_tower(dataclasses.replace(TINY, depth=3), backend="triton", graphs=False)
     names, operators, _ = host_work(tower, GRID)
-    block = ["qkv", "attention", "residual_linear", "norm_linear", "residual_linear"]
-    merger = ["layer_norm", "merger_linear", "merger_linear"]
-    assert [name.removesuffix("_kernel") for name in names] == [
-        "locate",
-        "embed",
-        *block,
-        *merger,
-        *block,
-        *block,
-        *merger,
-    ]
+    block, merger = ["qkv", "attention", "proj", "fc1", "fc2"], ["merger_fc1", "merger_fc2"]
+    assert names == ["fold", "locate", "embed", *block, "tap_norm", *merger, *block, *block, "final_norm", *merger]
     allocating = {"empty", "new_empty", "empty_like", "lift_fresh", "is_pinned", "pin_memory", "_pin_memory"}
     upload = ["_to_copy"] if DEVICE.type == "cuda" else []
     assert [name for name in operators if name not in allocating] == upload
@@ -159,148 +142,10 @@ def test_eight_threads_on_a_cold_start_equal_serial_results():
 
 
 @BOTH
-@pytest.mark.parametrize("name", ["pos_embed.weight", "blocks.0.attn.qkv.weight", "blocks.0.norm2.bias"])
-def test_an_edit_through_data_shows_in_the_next_call(backend, name):
-    tower = make_tower(TINY, backend=backend)
-    before = tower(PIXELS, GRID).embeds
-    tower.get_parameter(name).data.mul_(-2)
-    assert worst_row(assert_matches_stock(tower, PIXELS, GRID).embeds, before) > 1e-2
-
-
-def test_a_frozen_tower_walks_its_tree_once_and_still_takes_new_weights(monkeypatch):
-    walks, survey = [], runtime.survey
-    monkeypatch.setattr(runtime, "survey", lambda *arguments: walks.append(1) or survey(*arguments))
-    tower = make_tower(TINY, backend="triton").freeze().warmup()
-    tower(PIXELS, GRID)
-    assert len(walks) == 1
-    tower.load_state_dict(make_tower(TINY, seed=1).state_dict(), assign=True)
-    assert_matches_stock(tower, PIXELS, GRID)
-    assert len(walks) == 2
-
-
-def test_lora_on_qkv_equals_stock_unmerged_and_merged_and_gets_gradients():
-    peft = pytest.importorskip("peft")
-    tower = make_tower(TINY, backend="triton")
-    models = []
-    for model in (stock_twin(tower), tower):
-        torch.manual_seed(0)
-        models.append(
-            peft.inject_adapter_in_model(
-                peft.LoraConfig(r=2, target_modules=["attn.qkv"], init_lora_weights=False), model
-            )
-        )
-    stock, tower = models
-    ours, expected = tower(PIXELS, GRID).embeds, stock_embeds(stock, PIXELS, GRID)
-    assert worst_row(ours, expected) < 5e-5
-    gradients = [
-        torch.autograd.grad(out.square().sum(), [p for p in model.parameters() if p.requires_grad])
-        for out, model in [(ours, tower), (expected, stock)]
-    ]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
-    with torch.no_grad():
-        assert worst_row(tower(PIXELS, GRID).embeds, expected) < 5e-5
-        layer = tower.blocks[0].attn.qkv
-        layer.merge()
-        tower.blocks[0].attn.qkv = layer.get_base_layer()
-        assert tower.backend == "triton"
-        assert worst_row(tower(PIXELS, GRID).embeds, expected) < 5e-5
-
-
-def test_gradients_of_weights_and_pixels_equal_stocks():
-    tower = make_tower(TINY, backend="triton").requires_grad_()
-    stock, pixels = stock_twin(tower).requires_grad_(), PIXELS.clone().requires_grad_()
-    names = [name for name, _ in tower.named_parameters()]
-    ours = torch.autograd.grad(tower(pixels, GRID).embeds.square().sum(), [pixels, *map(tower.get_parameter, names)])
-    expected = torch.autograd.grad(
-        stock_embeds(stock, pixels, GRID).square().sum(), [pixels, *map(stock.get_parameter, names)]
-    )
-    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-4)
-    assert tower.requires_grad_(False)(pixels, GRID).embeds.requires_grad
-
-
-@pytest.mark.parametrize("name", ["blocks.0", "blocks.0.mlp.linear_fc1", "patch_embed.proj", "pos_embed"])
-def test_a_hook_is_honoured(name):
-    tower = make_tower(TINY, backend="triton")
-    stock = stock_twin(tower)
-    for model in (tower, stock):
-        model.get_submodule(name).register_forward_hook(lambda *call: call[-1] * 3)
-    assert name in tower.runtime.obstacle(tower)
-    assert worst_row(tower(PIXELS, GRID).embeds, stock_embeds(stock, PIXELS, GRID)) < 5e-5
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda tower: pickle.loads(pickle.dumps(tower))])
-def test_a_copy_has_its_own_weights_and_the_same_options(duplicate):
-    tower = make_tower(TINY, backend="triton").freeze()
-    before, twin = tower(PIXELS, GRID).embeds, duplicate(tower)
-    tower.pos_embed.weight.zero_()
-    assert same_bits(twin(PIXELS, GRID).embeds, before)
-
-
-@BOTH
 def test_torch_compile_goes_around_the_tower(backend):
     tower = make_tower(TINY, backend=backend)
     compiled = torch.compile(lambda pixels: tower(pixels + 1, GRID).embeds * 2, backend="eager")
     assert same_bits(compiled(PIXELS), tower(PIXELS + 1, GRID).embeds * 2)
-
-
-@pytest.fixture
-def checked(monkeypatch):
-    """Treat the interpreter as a GPU: `auto` takes the kernels, and checks them first, at sizes that it can afford."""
-    from fusedvit.vit import fused
-
-    monkeypatch.setattr(support, "obstacle", lambda *_: None)
-    monkeypatch.setattr(support, "needs_check", lambda _: True)
-    monkeypatch.setattr(fused, "CHECK_SIZES", [(3, 6), (1, 1)])
-
-
-def wrong_scale(monkeypatch):
-    monkeypatch.setattr(attention, "softmax_scale", lambda _: 3.0)
-    return "differ from PyTorch"
-
-
-def no_redo(monkeypatch):
-    if DEVICE.type == "cuda":
-        pytest.skip("changes a constant of compiled code")
-    monkeypatch.setattr(attention, "_out_of_range", lambda *_: False)
-    return "differ from PyTorch"
-
-
-def no_compiler(monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(attention, "launch", fail)
-    return "C compiler"
-
-
-@pytest.mark.usefixtures("checked")
-def test_sound_kernels_are_checked_once():
-    tower = make_tower(TINY, torch.bfloat16, graphs=False)
-    with launches() as names:
-        tower(PIXELS, GRID)
-        tower(PIXELS, GRID)
-    assert names.count("embed_kernel") == 2 + 2
-
-
-@pytest.mark.usefixtures("checked")
-@pytest.mark.parametrize("fault", [wrong_scale, no_redo, no_compiler])
-def test_faulty_kernels_give_way_to_pytorch_or_raise(fault, monkeypatch, caplog):
-    reason, tower = fault(monkeypatch), make_tower(TINY, torch.bfloat16)
-    for _ in range(2):
-        assert_matches_stock(tower, PIXELS, GRID)
-    assert [reason in record.message for record in caplog.records if record.name == "fusedvit"] == [True]
-    with pytest.raises(BackendError, match=reason):
-        make_tower(TINY, torch.bfloat16, backend="triton")(PIXELS, GRID)
-
-
-@pytest.mark.usefixtures("checked")
-def test_a_callers_capture_never_records_kernels_that_failed_or_were_not_checked(monkeypatch):
-    sound, unchecked, faulty = (make_tower(TINY, torch.bfloat16) for _ in range(3))
-    assert sound.backend == "triton"
-    wrong_scale(monkeypatch)
-    assert faulty.backend == "torch"
-    monkeypatch.setattr(support, "is_capturing", lambda _: True)
-    assert [tower.backend for tower in (sound, unchecked, faulty)] == ["triton", "torch", "torch"]
 
 
 def test_torchs_default_dtype_does_not_reach_the_angles():
@@ -312,16 +157,6 @@ def test_torchs_default_dtype_does_not_reach_the_angles():
         assert worst_row(tower(pixels, grid).embeds, expected) < 5e-5
     finally:
         torch.set_default_dtype(torch.float32)
-
-
-def test_check_reports_the_path_and_notices_a_wrong_one(monkeypatch):
-    assert "torch, because" in str(check.check(device="cpu"))
-    report = check.check(dtype="bfloat16", backend="triton")
-    assert report.ok
-    assert report.path.startswith("triton")
-    assert 1e-3 < report.error < 2e-2
-    assert not dataclasses.replace(report, error=2 * report.pytorch_error).ok
-    assert not dataclasses.replace(report, error=float("nan")).ok
 
 
 @pytest.mark.gpu
@@ -371,3 +206,32 @@ def test_the_callers_stream_and_the_tensors_device(graphs):
         out = tower(late.copy_(source), GRID).embeds
     stream.synchronize()
     assert same_bits(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [False, True])
+def test_pixels_on_the_cpu_are_uploaded_without_waiting_and_may_then_change(pinned):
+    tower, pixels = make_tower(TINY, torch.bfloat16).warmup(), PIXELS.cpu()
+    expected, source = tower(PIXELS, GRID).embeds, pixels.pin_memory() if pinned else pixels
+    tower(source, GRID)
+    torch.cuda._sleep(1_000_000_000)
+    asleep = torch.cuda.current_stream().record_event()
+    out = tower(source, GRID).embeds
+    assert not asleep.query()
+    source.zero_()
+    assert same_bits(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_callers_own_graph_follows_loaded_weights_and_keeps_one_plan(frozen):
+    tower = make_tower(TINY, torch.bfloat16, backend="triton")
+    (tower.freeze() if frozen else tower).warmup()
+    for _ in range(3):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            out = tower(PIXELS, GRID).embeds
+    assert len(tower.runtime.choose(tower)._captured_plans) == 1
+    other = make_tower(TINY, torch.bfloat16, seed=1, backend="triton")
+    tower.load_state_dict(other.state_dict())
+    graph.replay()
+    assert same_bits(out, other(PIXELS, GRID).embeds)

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from fusedvit.kernels.twins import is_intercepted
+from fusedvit.kernels.reference import is_intercepted
 
 LEAVES = frozenset({nn.Linear, nn.LayerNorm, nn.Conv3d, nn.Embedding})
 
 
-class Survey(NamedTuple):
-    obstacle: str | None
+class TreeState(NamedTuple):
+    fallback_reason: str | None
     """Why reading the weights would not give what calling the modules gives, if so."""
-    trainable: bool
-    fingerprint: tuple[int, ...]
-    """Changes when a layer is replaced or a weight moves in memory. Edits in place leave it as it is."""
+    trainable: bool = False
+    fingerprint: tuple = ()
+    """Changes when a weight is replaced or moves in memory. Edits in place leave it as it is."""
 
 
-def survey(root: nn.Module, containers: frozenset[type]) -> Survey:
+def inspect_tree(root: nn.Module, containers: frozenset[type]) -> TreeState:
     """Look at everything below `root`. `containers` are the module types known to belong there beside the leaves."""
-    # A small image waits for this walk, so it reads the dictionaries and loops in C where it can.
+    # This must end before the device has finished a thumbnail, so it reads the dictionaries and loops in C where it can.
     modules: list[Any] = list(root._modules.values())
     leaves = []
     for module in modules:
@@ -31,23 +31,25 @@ def survey(root: nn.Module, containers: frozenset[type]) -> Survey:
         elif type(module) in containers:
             modules += module._modules.values()
         else:
-            return Survey(f"{_name(root, module)} is a {type(module).__module__}.{type(module).__name__}", False, ())
+            return TreeState(f"{_name(root, module)} is a {type(module).__module__}.{type(module).__name__}")
     for module in filter(is_intercepted, modules):
-        return Survey(f"{_name(root, module)} has a hook or its own forward", False, ())
-    return survey_leaves(leaves)
+        return TreeState(f"{_name(root, module)} has a hook or its own forward")
+    return inspect_leaves(leaves)
 
 
-def survey_leaves(leaves: Collection[nn.Module]) -> Survey:
-    """The rest of the survey, for layers that are known to be plain."""
+def inspect_leaves(leaves: Collection[nn.Module]) -> TreeState:
+    """The rest of the walk, for layers that are known to be plain."""
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
-        return Survey("a global forward hook is registered", False, ())
+        return TreeState("a global forward hook is registered")
     weights: list[Any] = [weight for leaf in leaves for weight in leaf._parameters.values()]
     for kind in set(map(type, weights)) - {nn.Parameter}:
-        return Survey(f"a weight or bias is a {kind.__name__}, not a plain parameter", False, ())
+        return TreeState(f"a weight or bias is a {kind.__name__}, not a plain parameter")
     dtypes, devices, trainable = (set(map(attrgetter(name), weights)) for name in ("dtype", "device", "requires_grad"))
     if len(dtypes) > 1 or len(devices) > 1 or weights[0].is_meta:
-        return Survey("the weights are offloaded, or differ in dtype or device", False, ())
-    return Survey(None, True in trainable, (*map(id, leaves), *map(Tensor.data_ptr, weights)))
+        return TreeState("the weights are offloaded, or differ in dtype or device")
+    settings = (leaf.__dict__.get("eps") for leaf in leaves)
+    layouts = (*map(id, weights), *map(Tensor.data_ptr, weights), *map(Tensor.stride, weights))
+    return TreeState(None, True in trainable, (*dtypes, *devices, *settings, *layouts))
 
 
 def _name(root: nn.Module, wanted: nn.Module | None) -> str:

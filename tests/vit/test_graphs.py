@@ -5,28 +5,24 @@ import contextlib
 import pytest
 import torch
 
-from bench.ops import HALF
+from bench.launches import HALF
 from fusedvit.kernels import launch
-from fusedvit.vit import replay, runtime
+from fusedvit.vit import graphs as graph_cache
 from tests.support import DEVICE, TINY, TINY_WIDTH, launches, make_tower, random_pixels, same_bits
 
 
-class Recorder:
-    turn = contextlib.nullcontext
-
+class Recorder(contextlib.nullcontext):
     def capture(self, function):
-        recorded = []
-        with launch.intercept(lambda *call: recorded.append(call)):
-            function()
-        return lambda: [launch.run(*call) for call in recorded]
+        recorded = launch.record(function)
+        return lambda: [launcher.run(args) for launcher, args in recorded]
 
 
 @pytest.fixture(autouse=True)
 def _graphs_anywhere(monkeypatch):
-    monkeypatch.setattr(replay, "BUCKETS", (32, 64))
-    monkeypatch.setattr(replay, "ROWS_PER_SEGMENT", 8)
+    monkeypatch.setattr(graph_cache, "BUCKETS", (32, 64))
+    monkeypatch.setattr(graph_cache, "ROWS_PER_SEGMENT", 8)
     if DEVICE.type == "cpu":
-        monkeypatch.setattr(runtime, "recorder_for", lambda _: Recorder())
+        monkeypatch.setattr(graph_cache, "recorder_for", lambda _: Recorder())
 
 
 @pytest.fixture
@@ -47,7 +43,7 @@ def test_replays_equal_eager_passes_and_leave_earlier_outputs_alone(towers):
         outputs = [call(graphed, grid) for grid in grids[:2]]
     with launches() as names:
         outputs += [call(graphed, grid) for grid in grids[2:]]
-    assert not names
+    assert names == ["fold"] * 3
     for out, grid in zip(outputs, grids, strict=True):
         expected = call(eager, grid)
         assert same_bits(out.embeds, expected.embeds)
@@ -77,12 +73,12 @@ def test_a_graph_follows_weights_that_are_edited_or_replaced(towers):
 
 
 def test_what_fits_no_bucket_runs_eagerly_and_graphs_are_bounded(towers, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_GRAPHS", 1)
+    monkeypatch.setattr(graph_cache, "MAX_GRAPHS", 1)
     call(towers[0], [[1, 2, 2]])
     for grid in ([[1, 20, 20]], [[9, 2, 2]], [[1, 12, 12]]):  # too many patches, segments, graphs
         with launches(run=False) as names:
             call(towers[0], grid)
-        assert names.count("embed_kernel") == 1
+        assert names.count("embed") == 1
 
 
 @pytest.mark.parametrize("fault", ["raises", "replays nothing"])
@@ -93,6 +89,6 @@ def test_a_failed_capture_is_logged_and_not_used(towers, fault, monkeypatch, cap
                 raise RuntimeError("operation not permitted when stream is capturing")
             return lambda: None
 
-    monkeypatch.setattr(runtime, "recorder_for", lambda _: Faulty())
+    monkeypatch.setattr(graph_cache, "recorder_for", lambda _: Faulty())
     assert same_bits(*(call(tower, [[1, 2, 4]]).embeds for tower in towers))
     assert "CUDA graph" in caplog.text

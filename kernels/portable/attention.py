@@ -12,24 +12,20 @@ the input's dtype, and the row sum is taken from the rounded ones.
   reaches a sum or the decision to redo, and tiles start at the segment's start: a result is the same in any batch.
 """
 
-import math
+import functools
+from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from fusedvit.kernels.heads import Heads, Split, block_width
+from fusedvit.kernels.configs import PortableTile
+from fusedvit.kernels.epilogues import HEADROOM, in_range
+from fusedvit.kernels.heads import Heads, Split, block_width, softmax_scale
 from fusedvit.kernels.language import Value, dot, reciprocal, rounded, span
-from fusedvit.kernels.launch import launch
-from fusedvit.kernels.schedule import WORK_FIELDS
-from fusedvit.kernels.tiles import Tile
-
-# In log2. Later keys may then score about 180 above the first block's best, and the best key still weighs 2^-60.
-HEADROOM = tl.constexpr(60.0)
-SMALLEST = tl.constexpr(2.0**-100)  # above this, what was flushed to zero is below fp32's rounding
-LARGEST = tl.constexpr(2.0**120)
+from fusedvit.kernels.launch import Launcher
+from fusedvit.kernels.schedule import NUM_ENTRIES, WorkList, work_item
 
 
 @triton.jit
@@ -95,21 +91,29 @@ def _accumulate(sums: tl.tuple, weights: tl.tensor, v: tl.tuple, TAIL: tl.conste
 
 @triton.jit
 def _sweep(
-    opening: tl.tuple, streamed: tl.tuple, head: tl.tensor, top: tl.tensor, start: tl.tensor, end: tl.tensor,
-    SCALE: tl.constexpr, FIXED: tl.constexpr, K_CARRIES: tl.constexpr, V_CARRIES: tl.constexpr,
+    opening: tl.tuple, streamed: tl.tuple, head: tl.tensor, off_m: tl.tensor, start: tl.tensor, end: tl.tensor,
+    SOFTMAX_SCALE: tl.constexpr, FIXED: tl.constexpr, K_CARRIES: tl.constexpr, V_CARRIES: tl.constexpr,
     HOLD_QUERIES: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> tuple:  # fmt: skip
-    """The weighted sums of v's main part and tail, and the sum of the weights, for the queries from `top`.
+    """The weighted sums of v's main part and tail, and the sum of the weights, for the queries from `off_m`.
 
     `opening` and `streamed` are two ways to reach (q, k, v): for the first block, and for the loop.
     """
     # The first block counts only the keys that whole blocks leave over, but all of its keys inform the reference.
     ragged = (end - start - 1) % BN + 1
-    q = _load(opening[0], head, top, end - top, BM, MAIN, TAIL)
+    q = _load(opening[0], head, off_m, end - off_m, BM, MAIN, TAIL)
     k = _load(opening[1], head, start, end - start, BN, MAIN, TAIL)
     v = _load(opening[2], head, start, ragged, BN, MAIN, TAIL)  # a weight of zero would not stop a neighbour's NaN
+    # `score * SCALE - reference` becomes an FMA, which leaves the best key's weight a rounding away from 1. Only fp32
+    # would show that, and there q can take the scale at no loss.
+    SCALE: tl.constexpr = 1.0 if q[0].dtype == tl.float32 else SOFTMAX_SCALE
+    if SCALE != SOFTMAX_SCALE:
+        q = q[0] * SOFTMAX_SCALE, q[1] * SOFTMAX_SCALE
     if HOLD_QUERIES:
-        q = _first_rows(q[0], end - top), q[1]  # wgmma takes a computed operand from registers, a loaded one from smem
+        q = (
+            _first_rows(q[0], end - off_m),
+            q[1],
+        )  # wgmma takes a computed operand from registers, a loaded one from smem
     key = tl.arange(0, BN)[None, :]
     scores = _scores(q, k, TAIL) * SCALE
     reference = tl.max(tl.where(key < end - start, scores, -float("inf")), 1)
@@ -144,30 +148,29 @@ def _sweep(
 
 @triton.jit
 def _out_of_range(sums: tl.tuple, count: tl.tensor) -> tl.tensor:
-    """Whether any of the first `count` rows overflowed or underflowed. NaN fails every comparison, so it counts."""
+    """Whether any of the first `count` rows overflowed or underflowed."""
     main, tail, total = sums
-    size = tl.sum(tl.abs(main), 1)
-    sound = (size > SMALLEST) & (total > SMALLEST) & (size + tl.sum(tl.abs(tail), 1) + total < LARGEST)
+    sound = in_range(tl.sum(tl.abs(main), 1), tl.sum(tl.abs(tail), 1), total)
     return tl.max(tl.where(sound | (tl.arange(0, main.shape[0]) >= count), 0, 1)) > 0
 
 
 @triton.jit
 def _store(
-    out: tl.tensor, sums: tl.tuple, head: tl.tensor, top: tl.tensor, end: tl.tensor,
+    out: tl.tensor, sums: tl.tuple, head: tl.tensor, off_m: tl.tensor, end: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
 ) -> None:  # fmt: skip
     scale = reciprocal(sums[2])[:, None]
-    out += (tl.cast(top, tl.int64) * HEADS + head) * SIZE
+    out += (tl.cast(off_m, tl.int64) * HEADS + head) * SIZE
     for part in tl.static_range(2 if TAIL > 0 else 1):
         values = rounded(sums[part] * scale, out.dtype.element_ty)
         rows, channels = tl.arange(0, values.shape[0])[:, None], part * MAIN + tl.arange(0, values.shape[1])[None, :]
-        tl.store(out + (rows * (HEADS * SIZE) + channels), values, (rows < end - top) & (channels < SIZE))
+        tl.store(out + (rows * (HEADS * SIZE) + channels), values, (rows < end - off_m) & (channels < SIZE))
 
 
 @triton.jit
 def attention_kernel(
     pointers: tl.tuple, q: Value, q_tail: Value, k: Value, k_tail: Value, v: Value, v_tail: Value,
-    out: tl.tensor, work: tl.tensor, redone: Value,
+    out: tl.tensor, header: tl.tensor, work: tl.tensor, redone: Value,
     HEADS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,
     K_CARRIES: tl.constexpr, V_CARRIES: tl.constexpr, HOLD_QUERIES: tl.constexpr,
     BM: tl.constexpr, REDO_BM: tl.constexpr, BN: tl.constexpr, MAIN: tl.constexpr, TAIL: tl.constexpr,
@@ -178,19 +181,16 @@ def attention_kernel(
     compiler would keep those addresses in registers across the hot loop, and spill.
     """
     FIXED: tl.constexpr = out.dtype.element_ty != tl.float16
-    entry = work + tl.program_id(0) // HEADS * WORK_FIELDS
-    start, length, first_entry = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if length > 0:
-        # A segment's programs go head by head, so those that run together read the same keys from L2.
-        index, tiles = tl.program_id(0) - first_entry * HEADS, (length + BM - 1) // BM
-        head, top, end = index // tiles, start + index % tiles * BM, start + length
+    if tl.program_id(0) < tl.load(header + NUM_ENTRIES) * HEADS:
+        head, start, length, first_query = work_item(work, tl.program_id(0), HEADS, BM)
+        off_m, end = start + first_query, start + length
         streamed = (q, q_tail), (k, k_tail), (v, v_tail)
         sums = _sweep(
-            pointers, streamed, head, top, start, end,
+            pointers, streamed, head, off_m, start, end,
             SCALE, FIXED, K_CARRIES, V_CARRIES, HOLD_QUERIES, BM, BN, MAIN, TAIL,
         )  # fmt: skip
-        if FIXED and _out_of_range(sums, end - top):
-            for row in span(top, tl.minimum(top + BM, end), REDO_BM):
+        if FIXED and _out_of_range(sums, end - off_m):
+            for row in span(off_m, tl.minimum(off_m + BM, end), REDO_BM):
                 exact = _sweep(
                     streamed, streamed, head, row, start, end,
                     SCALE, False, K_CARRIES, V_CARRIES, False, REDO_BM, BN, MAIN, TAIL,
@@ -199,23 +199,7 @@ def attention_kernel(
             if redone is not None:
                 tl.atomic_add(redone, 1)
         else:
-            _store(out, sums, head, top, end, HEADS, SIZE, MAIN, TAIL)
-
-
-def softmax_scale(head_size: int) -> float:
-    """What takes `q . k` to the exponent of 2."""
-    return math.log2(math.e) / math.sqrt(head_size)
-
-
-def pack_heads(q: Tensor, k: Tensor, v: Tensor) -> Heads:
-    """`[tokens, heads, head size]` tensors as the QKV kernel would leave them. For checks and benchmarks."""
-    tokens, heads, size = q.shape
-    given = Heads.of(torch.cat([(q.float() * softmax_scale(size)).to(q.dtype), k, v], dim=1))
-    packed = Heads.empty(3 * heads, tokens, size, like=q)
-    for part, values in zip(packed, given, strict=True):
-        if part is not None and values is not None:
-            part.fill_(1)[:, :tokens, : values.shape[2]] = values
-    return packed
+            _store(out, sums, head, off_m, end, HEADS, SIZE, MAIN, TAIL)
 
 
 def _operand(part: Tensor | None, rows: int, *, tma: bool) -> TensorDescriptor | tuple | None:
@@ -229,26 +213,27 @@ def _operand(part: Tensor | None, rows: int, *, tma: bool) -> TensorDescriptor |
     return part, head_stride, tl.constexpr(token_stride), tl.constexpr(width), tl.constexpr(unit if aligned else 1)
 
 
-def attend(
-    q: Heads, k: Heads, v: Heads, out: Tensor, work: Tensor, tile: Tile, *, scale: float, redone: Tensor | None = None
-) -> Tensor:
-    """Fill `out` for a work list made for `tile.rows`. Keys that carry need a `scale` of 1.
+def prepare(
+    q: Heads, k: Heads, v: Heads, out: Tensor, work: WorkList, tile: PortableTile, sms: int,
+    *, packed: bool, redone: Tensor | None = None,
+) -> Callable[[], None]:  # fmt: skip
+    """A launch that fills `out`, for a work list made for `tile.rows`. `packed` heads have the scale in q.
 
     `redone`, an int32 scalar, counts the tiles that took the online softmax after all.
     """
     _, heads, size = out.shape
     split = Split.of(size)
-    assert scale == 1 or not k.carries(split)
     if q.tail is not None:
         q = Heads(q.main, q.tail[..., : split.tail])  # any padding of its own reads as zeros
     redo_rows = min(tile.rows, 16 * tile.warps)
     pointers = tuple(tuple(_operand(part, 0, tma=False) for part in x) for x in (q, k, v))
     streamed = [_operand(part, redo_rows, tma=tile.tma) for part in q]
     streamed += [_operand(part, tile.columns, tma=tile.tma) for part in (*k, *v)]
-    launch(
-        attention_kernel, work.shape[0] // WORK_FIELDS.value * heads, tile, pointers, *streamed, out, work, redone,
-        HEADS=heads, SIZE=size, SCALE=scale, K_CARRIES=k.carries(split), V_CARRIES=v.carries(split),
-        HOLD_QUERIES=tile.hold_queries,
+    launcher = Launcher(
+        "attention", attention_kernel, work.capacity * heads,
+        HEADS=heads, SIZE=size, SCALE=1.0 if packed else softmax_scale(size),
+        K_CARRIES=packed and k.carries(split), V_CARRIES=v.carries(split), HOLD_QUERIES=tile.hold_queries,
         BM=tile.rows, REDO_BM=redo_rows, BN=tile.columns, MAIN=block_width(split.main), TAIL=block_width(split.tail),
+        **tile.options,
     )  # fmt: skip
-    return out
+    return functools.partial(launcher, pointers, *streamed, out, *work, redone)

@@ -1,10 +1,11 @@
-"""The PyTorch twin of every fused op: the CPU path, the differentiable path and the tests' reference.
+"""Each op in PyTorch: the CPU path, the differentiable path and the tests' reference.
 
-Twins call the layers that they are given, so adapters and hooks work here.
+These call the layers that they are given, so adapters and hooks work here.
 """
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ import torch.nn.functional as F
 from einops import repeat
 from torch import Tensor, nn
 
-from fusedvit.kernels.inputs import Activation, Geometry, NormLinear, Pixels, Segments
-from fusedvit.kernels.libraries import Attend, Bounds
+from fusedvit.kernels.inputs import Activation, Geometry, Pixels, Segments
+from fusedvit.kernels.libraries import Attend, SeqLens
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
@@ -24,14 +25,16 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 def locate(segments: Segments, merge: int) -> Tensor:
     """`[patches, 2, 2]`: each patch's (row, column), then its segment's (height, width)."""
-    start, height, width = np.repeat([segments.bounds[:-1], segments.height, segments.width], segments.lengths, axis=1)
+    start, height, width = np.repeat(
+        [segments.cu_seqlens[:-1], segments.height, segments.width], segments.lengths, axis=1
+    )
     window, inside = np.divmod(np.arange(len(start)) - start, merge * merge)
     row = window // (width // merge) * merge + inside // merge
     column = window % (width // merge) * merge + inside % merge
     return torch.from_numpy(np.stack([row, column, height, width], axis=1)).view(-1, 2, 2)
 
 
-def frequencies(head_size: int, theta: float) -> Tensor:
+def inv_freq(head_size: int, theta: float) -> Tensor:
     """The `head_size / 4` rotary frequencies of one axis, in fp32 on the CPU."""
     half = head_size // 2
     return 1.0 / theta ** (torch.arange(0, half, 2, dtype=torch.float32, device="cpu") / half)
@@ -54,10 +57,10 @@ def patches(pixels: Pixels, segments: Segments, geometry: Geometry) -> Tensor:
     return data.unflatten(1, (geometry.channels, -1)).float().sub_(mean).div_(std).flatten(1)
 
 
-def resample(table: nn.Embedding, places: Tensor) -> Tensor:
-    """The square position table at each place: bilinear, corners aligned, in fp32."""
+def resample(table: nn.Embedding, positions: Tensor) -> Tensor:
+    """The square position table at each position: bilinear, corners aligned, in fp32."""
     side = round(table.weight.shape[0] ** 0.5)
-    source = places[:, 0].float() * (side - 1) / (places[:, 1] - 1).clamp(min=1)
+    source = positions[:, 0].float() * (side - 1) / (positions[:, 1] - 1).clamp(min=1)
     low = source.floor()
     (top, left), (bottom, right) = low.long().T, (low.long() + 1).clamp(max=side - 1).T
     down, across = (source - low).T[..., None]
@@ -85,41 +88,57 @@ def is_intercepted(module: nn.Module) -> bool:
     return bool(state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state)
 
 
-class TorchOps:
-    """The ops of one pass over some segments. The residual stream is a plain `[patches, hidden]` tensor."""
+class ReferenceOps:
+    """The ops of one pass over some segments. The residual is a plain `[patches, hidden]` tensor."""
 
     def __init__(self, pixels: Pixels, segments: Segments, geometry: Geometry, attend: Attend) -> None:
         device = pixels.data.device
         self._pixels, self._segments, self._geometry, self._attend = pixels, segments, geometry, attend
-        self._bounds = Bounds.of(segments.bounds, device)
-        self._places = locate(segments, geometry.merge).to(device, non_blocking=True)
-        speeds = frequencies(geometry.head_size, geometry.rope_theta).to(device, non_blocking=True)
-        angles = (self._places[:, 0, :, None] * speeds).flatten(1)[:, None, None]
+        self._seqlens = SeqLens.of(segments.cu_seqlens, device)
+        self._positions = locate(segments, geometry.merge).to(device, non_blocking=True)
+        frequencies = inv_freq(geometry.head_size, geometry.rope_theta).to(device, non_blocking=True)
+        angles = (self._positions[:, 0, :, None] * frequencies).flatten(1)[:, None, None]
         self._cos, self._sin = angles.cos(), angles.sin()
 
-    def embed(self, projection: nn.Conv3d, table: nn.Embedding, reader: NormLinear) -> Tensor:
-        weight = projection.weight
-        x = patches(self._pixels, self._segments, self._geometry).to(weight.dtype)
-        if is_plain(projection, nn.Conv3d):
-            x = F.linear(x, weight.flatten(1), projection.bias)
-        else:
-            x = projection(x.unflatten(1, weight.shape[1:])).flatten(1)
-        return x + resample(table, self._places).to(x.dtype)
+    def apply(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return layer(x)
 
-    def project(self, x: Tensor, layers: NormLinear) -> tuple[Tensor, ...]:
-        qkv = layers.linear(layers.norm(x)).unflatten(1, (3, self._geometry.heads, -1))
+    def embed(self, projection: nn.Conv3d, table: nn.Embedding) -> Tensor:
+        x = self._project(projection, patches(self._pixels, self._segments, self._geometry).to(projection.weight.dtype))
+        return x + resample(table, self._positions).to(x.dtype)
+
+    def _project(self, projection: nn.Conv3d, x: Tensor) -> Tensor:
+        if is_plain(projection, nn.Conv3d):
+            return F.linear(x, projection.weight.flatten(1), projection.bias)
+        return projection(x.unflatten(1, projection.weight.shape[1:])).flatten(1)
+
+    def norm_qkv_rope(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear) -> tuple[Tensor, ...]:
+        qkv = self.apply(linear, self.apply(norm, x)).unflatten(1, (3, self._geometry.heads, -1))
         return *rotate(qkv[:, :2], self._cos, self._sin).unbind(1), qkv[:, 2]
 
-    def attend(self, qkv: tuple[Tensor, ...]) -> Tensor:
+    def attention(self, qkv: tuple[Tensor, ...]) -> Tensor:
         q, k, v = qkv
-        return self._attend(q, k, v, self._bounds).flatten(1)
+        return self._attend(q, k, v, self._seqlens).flatten(1)
 
-    def expand(self, x: Tensor, layers: NormLinear, activation: Activation) -> Tensor:
-        return ACTIVATIONS[activation](layers.linear(layers.norm(x)))
+    def norm_fc1(self, x: Tensor, norm: nn.LayerNorm, linear: nn.Linear, activation: Activation) -> Tensor:
+        return ACTIVATIONS[activation](self.apply(linear, self.apply(norm, x)))
 
-    def add(self, x: Tensor, branch: Tensor, linear: nn.Linear, reader: NormLinear | None) -> Tensor:
-        return x + linear(branch)
+    def linear_residual(self, branch: Tensor, linear: nn.Linear, x: Tensor) -> Tensor:
+        return x + self.apply(linear, branch)
 
-    def merge(self, x: Tensor, layers: NormLinear, output: nn.Linear, slot: int) -> Tensor:
-        normed = layers.norm(x.reshape(-1, layers.norm.weight.shape[0]))
-        return output(F.gelu(layers.linear(normed.reshape(-1, layers.linear.in_features))))
+    def merge(self, x: Tensor, norm: nn.LayerNorm, fc1: nn.Linear, fc2: nn.Linear) -> Tensor:
+        normed = self.apply(norm, x.reshape(-1, norm.weight.shape[0]))
+        return self.apply(fc2, F.gelu(self.apply(fc1, normed.reshape(-1, fc1.in_features))))
+
+
+class Float32Ops(ReferenceOps):
+    """The same in fp32 on plain layers of any dtype, widening one weight at a time."""
+
+    def apply(self, layer: Any, x: Tensor) -> Tensor:
+        weight, bias = layer.weight.float(), layer.bias.float()
+        if isinstance(layer, nn.LayerNorm):
+            return F.layer_norm(x, weight.shape, weight, bias, layer.eps)
+        return F.linear(x, weight.flatten(1), bias)
+
+    def _project(self, projection: nn.Conv3d, x: Tensor) -> Tensor:
+        return self.apply(projection, x.float())

@@ -1,0 +1,1 @@
+"""Kernels in plain Triton: any GPU from sm_80, any dtype and any shape."""
