@@ -6,7 +6,8 @@ import os
 import pickle
 import re
 import socket
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +25,7 @@ from fusedvit.media import SETTINGS_FILES, Preprocessing, batches
 MAX_TASK_FILES = 512
 TASKS_PER_WORKER = 8  # at least, so that workers finish together
 CONNECT_SECONDS = 5
+MAX_DEATHS = 2  # of a worker, over one file alone or over loading the model. One may be a node that was taken away
 
 
 class ClusterError(FusedVitError):
@@ -63,16 +65,19 @@ class Cluster:
 
     def run(self, sources: Iterable[Source | Failed], report: Report) -> None:
         import pyarrow
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         ray, recipes = self._ray, set()
         try:
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+            attempts = ray.remote(num_cpus=0, scheduling_strategy=here)(Attempts).remote()
             # One block is one task. The names wait in the object store, which spills to disk, and not in this process.
             tasks = batches(sources, self._task_files, lambda source: self._task_files if _is_shard(source) else 1)
-            blocks = [ray.put(pyarrow.table({"sources": [pickle.dumps(task)]})) for task in tasks]
+            blocks = [ray.put(pyarrow.table({"sources": [pickle.dumps(task)]})) for task in enumerate(tasks)]
             replies = ray.data.from_arrow_refs(blocks).map_batches(
                 EncodeFiles,
-                fn_constructor_args=self._arguments,
-                batch_size=None,
+                fn_constructor_args=(*self._arguments, attempts),
+                batch_size=1,  # a row is a task. With GPUs, Ray insists on a number
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=self._workers),
                 **self._resources,
@@ -92,28 +97,69 @@ class Cluster:
             ray.shutdown()
 
 
+class Attempts:
+    """An actor that outlives the workers. Ray retries a task without limit, and does not say which try this is."""
+
+    def __init__(self) -> None:
+        self._begun: Counter[Hashable] = Counter()
+
+    def begin(self, step: Hashable) -> int:
+        """How often the step was begun before and did not end."""
+        self._begun[step] += 1
+        return self._begun[step] - 1
+
+    def end(self, step: Hashable) -> None:
+        del self._begun[step]
+
+
 class EncodeFiles:
     """The actor. Our own errors travel as replies, because Ray would bury them in tracebacks."""
 
-    def __init__(self, job: Job, model_name: str, threads: int) -> None:
+    def __init__(self, job: Job, model_name: str, threads: int, attempts: Any) -> None:
         torch.set_num_threads(threads)
-        self._job, self._model_name = job, model_name
+        self._job, self._model_name, self._attempts = job, model_name, attempts
         self._worker: Worker | None = None
 
     def __call__(self, block: Any) -> Any:
         import pyarrow
 
-        sources = [source for task in block["sources"].to_pylist() for source in pickle.loads(task)]
-        return pyarrow.table({"reply": [pickle.dumps(self._run(sources))]})
+        replies = [self._run(*pickle.loads(task)) for task in block["sources"].to_pylist()]
+        return pyarrow.table({"reply": list(map(pickle.dumps, replies))})
 
-    def _run(self, sources: list[Source | Failed]) -> Reply | FusedVitError:
+    def _run(self, task: int, sources: list[Source | Failed]) -> Reply | FusedVitError:
+        """After a worker has died in this task, its files go one by one, so that a further death has a name."""
         try:
-            self._worker = self._worker or Worker(self._job, self._model_name)
-            reply = Reply(self._worker.recipe, [])
-            self._worker.run(sources, reply.outcomes.append)
+            self._worker = worker = self._worker or self._load(task)
+            reply = Reply(worker.recipe, [])
+            if not self._begin(task):
+                worker.run(sources, reply.outcomes.append)
+            else:
+                for number, source in enumerate(sources):
+                    if self._begin((task, number)) >= MAX_DEATHS:
+                        cause = "the worker's process died each time: a decoder crashed on it, or memory ran out"
+                        reply.outcomes.append(Failed(source.path, cause))
+                        continue
+                    worker.run([source], reply.outcomes.append)
+                    self._end((task, number))
+            self._end(task)
         except FusedVitError as error:
             return error
         return reply
+
+    def _load(self, task: int) -> Worker:
+        if self._begin((task, "load")) >= MAX_DEATHS:
+            raise ClusterError(f"workers keep dying as they load {self._model_name}: see Ray's logs")
+        worker = Worker(self._job, self._model_name)
+        self._end((task, "load"))
+        return worker
+
+    def _begin(self, step: Hashable) -> int:
+        import ray
+
+        return ray.get(self._attempts.begin.remote(step))
+
+    def _end(self, step: Hashable) -> None:
+        self._attempts.end.remote(step)  # in order with this process's next `begin`, which is awaited
 
 
 def _is_shard(source: Source | Failed) -> bool:

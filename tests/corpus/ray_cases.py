@@ -12,13 +12,14 @@ import time
 import psutil
 import pytest
 
-from tests.corpus.tools import CHECKOUT, COMMAND, contents, counts, picture, pictures
+from tests.corpus.tools import CHECKOUT, COMMAND, PYTHON, contents, counts, picture, pictures
 from tests.media.test_shards import png, tar
 
 if [name for _, name in socket.if_nameindex()] != ["lo"]:
     pytest.skip("Ray may start only where loopback is the sole network interface", allow_module_level=True)
 
 ADDRESS = "127.0.0.1:6390"
+STAND_IN = [*PYTHON, "-m", "tests.corpus.ray_stand_in"]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,17 +33,18 @@ def environment():
         patch.setenv("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
         patch.setenv("PYTHONPATH", str(CHECKOUT))
         patch.delenv("RAY_ADDRESS", raising=False)
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)  # the node declares a GPU, which it need not have
         yield
 
 
 @pytest.fixture(scope="module")
 def cluster():
-    options = "--head --port=6390 --num-cpus=2 --num-gpus=0 --include-dashboard=false --object-store-memory=100000000"
+    options = "--head --port=6390 --num-cpus=2 --num-gpus=1 --include-dashboard=false --object-store-memory=100000000"
     subprocess.run([sys.executable, "-m", "ray.scripts.scripts", "start", *options.split()], check=True)
 
 
-def start(*arguments, **options):
-    command = [*COMMAND, "encode", *arguments]
+def start(*arguments, command=COMMAND, **options):
+    command = [*command, "encode", *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 
 
@@ -79,7 +81,7 @@ def test_outputs_equal_the_single_processes_when_a_worker_is_killed_midway(clust
     (folder / "shard.tar").write_bytes(tar((f"{n}.png", png(n)) for n in range(9)))
     finish(start(folder, "--model", model, "-o", tmp_path / "single", "--device", "cpu"))
 
-    job = start("in", "--model", model, "-o", "out", "--ray", ADDRESS, cwd=tmp_path)
+    job = start("in", "--model", model, "-o", "out", "--device", "cpu", "--ray", ADDRESS, cwd=tmp_path)
     while job.poll() is None and len(list(out.rglob("*.safetensors"))) < 30:
         time.sleep(0.01)
     workers = processes("ray::MapWorker")
@@ -97,6 +99,27 @@ def test_outputs_equal_the_single_processes_when_a_worker_is_killed_midway(clust
 
 
 def test_a_workers_error_comes_back_in_one_line(cluster, tmp_path, out):
-    run = finish(start(picture(tmp_path / "a.png"), "--model", ".", "-o", out, "--ray", "auto", cwd=tmp_path))
+    options = ["--model", ".", "-o", out, "--device", "cpu", "--ray", "auto"]
+    run = finish(start(picture(tmp_path / "a.png"), *options, cwd=tmp_path))
     assert (run.returncode, "Traceback" in run.stderr) == (1, False)
     assert re.fullmatch(r"Error: .*config\.json.*", run.stderr.splitlines()[-1])
+
+
+def test_on_a_node_with_a_gpu_a_file_that_crashes_its_decoder_is_named_and_the_rest_finish(
+    cluster, tmp_path, model, out
+):
+    folder = pictures(tmp_path / "in", 39)  # five to a task
+    picture(folder / "part1" / "2-crash.png")
+    run = finish(start(folder, "--model", model, "-o", out, "--ray", ADDRESS, command=STAND_IN))
+    encoded, skipped, failed = counts(run)
+    assert (run.returncode, encoded + skipped, failed) == (1, 39, 1)
+    assert f"Failed: {folder}/part1/2-crash.png: the worker's process died" in run.stderr
+    assert "Ray, 1 x cuda" in run.stdout
+    assert len(list(out.rglob("*.safetensors"))) == 39
+
+
+def test_a_model_that_kills_its_workers_stops_the_job(cluster, tmp_path, model, out):
+    (tmp_path / "crash").symlink_to(model)
+    options = ["--model", tmp_path / "crash", "-o", out, "--ray", ADDRESS]
+    run = finish(start(picture(tmp_path / "a.png"), *options, command=STAND_IN))
+    assert run.stderr.splitlines()[-1].startswith(f"Error: workers keep dying as they load {tmp_path}/crash")
