@@ -17,6 +17,7 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_OFFLINE="1",
     SGLANG_HOST_IP="127.0.0.1",
+    SGLANG_NCCL_SO_PATH=os.devnull,  # so two ranks use gloo
     TORCHDYNAMO_DISABLE="1",  # SGLang compiles its rotary, which takes longer than all these tests
     TRITON_INTERPRET="1",
 )

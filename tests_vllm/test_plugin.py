@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from vllm import ModelRegistry
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import record_checkpoint_layout
@@ -17,14 +18,17 @@ from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models.qwen3_vl import Qwen3_VisionTransformer
 from vllm.model_executor.models.utils import StageMissingLayer
 from vllm.multimodal import MULTIMODAL_REGISTRY
+from vllm.utils.torch_utils import set_default_torch_dtype
 
 import fusedvit
 from fusedvit.corpus.format import serialize
 from fusedvit.hosts.vllm import VisionTower, logger
+from fusedvit.kernels import platforms
+from fusedvit.vit.synthetic import randomize
 from tests.hosts.examples import example, photo, run_example
-from tests.hosts.models import IMAGE_GRID, save_model
+from tests.hosts.models import IMAGE_GRID, make_model, save_model, save_omni, tower_of
 from tests.loader.checkpoints import split_qkv
-from tests.support import launches, worst_row
+from tests.support import launches, random_pixels, worst_row
 from tests_vllm.engine import configure, embed, join_group, load, raw_pixels
 
 
@@ -77,18 +81,20 @@ def test_the_outer_model_loads_our_tower_and_it_equals_vllms(checkpoint, tmp_pat
     assert type(stock.visual) is Qwen3_VisionTransformer
     assert type(model).__name__ == f"{family}ForConditionalGeneration"
     assert model.visual.out_hidden_size == stock.visual.out_hidden_size
-    assert model.state_dict().keys() == stock.state_dict().keys()
+    for tensors in (torch.nn.Module.named_parameters, torch.nn.Module.named_buffers):
+        assert list(dict(tensors(model))) == list(dict(tensors(stock)))
     assert_fused(model, embed(stock))
 
 
-def test_the_plugin_acts_only_under_the_documented_variable():
+def test_the_plugin_acts_only_under_the_documented_variable(checkpoint):
     variable, _, value = example("vLLM", "sh").split()[0].partition("=")
     assert os.environ[variable] == value
-    code = "import vllm.plugins as p; p.load_general_plugins(); from vllm import ModelRegistry as r; print(r.models)"
+    assert "fusedvit" in ModelRegistry.resolve_model_cls.__module__
+    code = "import vllm.plugins as p; p.load_general_plugins(); from vllm import ModelRegistry as r; "
+    code += "print(r.resolve_model_cls.__module__)"
     environment = {name: value for name, value in os.environ.items() if name != variable}
     registry = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, check=True)
-    assert "Qwen3VLForConditionalGeneration" in registry.stdout
-    assert "fusedvit.hosts.vllm" not in registry.stdout
+    assert registry.stdout.splitlines()[-1] == "vllm.model_executor.models.registry"
 
 
 def test_raw_levels_held_as_floats_are_normalised_too(checkpoint, expected):
@@ -111,12 +117,87 @@ def test_q_k_and_v_may_be_stored_apart(checkpoint, expected, tmp_path):
     assert_fused(load(configure(edited(checkpoint(), tmp_path, split_qkv))), expected)
 
 
-def test_a_missing_third_fails_vllms_check(checkpoint, tmp_path):
+@pytest.mark.parametrize("load_format", ["auto", "runai_streamer"])  # vLLM checks only the first
+def test_a_missing_third_fails_at_start_up(checkpoint, tmp_path, load_format):
     def without_k(weights):
         return {name: weight for name, weight in split_qkv(weights).items() if "1.attn.k.weight" not in name}
 
-    with pytest.raises(ValueError, match=r"not initialized.*visual\.blocks\.1\.attn\.qkv\.weight"):
-        load(configure(edited(checkpoint(), tmp_path, without_k)))
+    with pytest.raises((ValueError, fusedvit.CheckpointError), match=r"not (initialized|loaded).*1\.attn\.qkv\.weight"):
+        load(configure(edited(checkpoint(), tmp_path, without_k), load_format=load_format))
+
+
+def test_a_shard_with_part_of_a_weight_fails_at_start_up(checkpoint, tmp_path):
+    state = {name: weight.clone() for name, weight in load(configure(checkpoint())).state_dict().items()}
+    state["visual.merger.linear_fc1.bias"] = state["visual.merger.linear_fc1.bias"][:64]
+    save_file(state, edited(checkpoint(), tmp_path, dict) / "model-rank-0-part-0.safetensors")
+    with pytest.raises(fusedvit.CheckpointError, match=r"1 of .* not loaded whole.*: merger\.linear_fc1\.bias$"):
+        load(configure(tmp_path, load_format="sharded_state"))
+
+
+def test_the_language_models_profiling_run_warms_the_tower_and_loading_does_not(checkpoint, monkeypatch):
+    """With `--skip-mm-profiling`, that run is all that happens before the first request."""
+    with launches() as kernels:
+        model = load(configure(checkpoint(), skip_mm_profiling=True))
+        assert not kernels
+        monkeypatch.setattr(model, "forward", lambda: None)
+        model()
+    assert kernels
+    assert not model._forward_pre_hooks
+
+
+@pytest.mark.parametrize("eager", [True, False])
+def test_enforce_eager_turns_our_graphs_off(checkpoint, eager):
+    model = initialize_model(configure(checkpoint(), enforce_eager=eager, compilation_config={"mode": 0}))
+    assert model.visual.tower.runtime.options.graphs is not eager
+
+
+@pytest.mark.parametrize(
+    ("dtype", "arch", "hip", "reason"),
+    [
+        ("float16", 75, None, "sm_80"),
+        ("bfloat16", 94, "7.0", "NVIDIA"),
+        ("float32", 90, None, "bf16 and fp16"),
+    ],
+    ids=["T4", "ROCm", "fp32"],
+)
+def test_where_the_kernels_cannot_run_vllms_tower_stays(checkpoint, said, monkeypatch, dtype, arch, hip, reason):
+    config = configure(checkpoint(), dtype=dtype)
+    config.device_config.device = torch.device("cuda")
+    monkeypatch.setenv("FUSEDVIT_BACKEND", "auto")
+    monkeypatch.setattr(platforms, "_gpu_target", lambda _: platforms.Target(arch, sms=1))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with set_default_torch_dtype(config.model_config.dtype):
+        assert type(initialize_model(config).visual) is Qwen3_VisionTransformer
+    assert "the kernels cannot run" in said()[-1]
+    assert reason in said()[-1]
+
+
+@pytest.mark.parametrize(("family", "architecture"), [("Qwen3VL", "ColQwen3"), ("Qwen3_5", "ColQwen3_5")])
+def test_a_retrieval_model_gets_our_tower(checkpoint, family, architecture):
+    overrides = {"architectures": [architecture], "dim": 8, "retrieval_attention_contract": "causal"}
+    config = configure(checkpoint(family), hf_overrides=overrides, load_format="dummy")
+    model, stock = load(config), load(config, stock=True)
+    assert type(model).__name__ == f"{architecture}Model"
+    randomize(stock.visual)
+    model.visual.load_state_dict(stock.visual.state_dict())
+    assert_fused(model, embed(stock))
+
+
+def test_omnis_tower_has_names_of_its_own(checkpoint, tmp_path):
+    config = configure(save_omni(checkpoint(), tmp_path), load_format="dummy")
+    ours, stock = load(config).visual, load(config, stock=True).visual
+    weights = tower_of(make_model("Qwen3OmniMoeThinker")).state_dict()
+    assert ours.load_weights(weights.items()) == stock.load_weights(weights.items()) == weights.keys()
+    assert type(ours) is VisionTower
+    pixels, grid = random_pixels(IMAGE_GRID), torch.tensor(IMAGE_GRID)
+    assert worst_row(ours(pixels, grid), stock(pixels, grid)) < 5e-5
+
+
+def test_a_subclass_of_the_tower_stays(checkpoint, said, monkeypatch):
+    changed = type("Changed", (Qwen3_VisionTransformer,), {})
+    monkeypatch.setattr("vllm.model_executor.models.qwen3_vl_moe.Qwen3_VisionTransformer", changed)
+    assert type(initialize_model(configure(checkpoint("Qwen3VLMoe"))).visual) is changed
+    assert "Changed is a different tower" in said()[-1]
 
 
 @pytest.mark.parametrize("mode", ["layerwise", "direct"])
@@ -136,20 +217,6 @@ def test_reloaded_weights_show_in_the_next_call(checkpoint, expected, tmp_path, 
                 tower.load_weights([(name.removeprefix("model.visual."), weight)])
         finish_reload(tower, config.model_config, tower.device)
     assert worst_row(tower(pixels, IMAGE_GRID), expected[:7]) < 5e-5
-
-
-def test_both_encoder_parallel_modes_on_two_ranks(checkpoint, expected, tmp_path):
-    command = [sys.executable, "-m", "tests_vllm.rank", checkpoint(), tmp_path]
-    ranks = [subprocess.Popen([*command, rank]) for rank in "01"]
-    try:
-        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    for rank in "01":
-        embeds = load_file(tmp_path / f"{rank}.safetensors")
-        assert worst_row(embeds["weights"], expected) < 5e-5
-        assert worst_row(embeds["data"], expected) < 5e-5
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Runs the examples of docs/hosts.md."""
+"""Runs the examples of docs/hosts.md, and reads its tables."""
 
 import re
 from pathlib import Path
@@ -24,3 +24,10 @@ def run_example(heading, checkpoint, **names):
     code = example(heading, "python").replace('"Qwen/Qwen3-VL-2B-Instruct"', repr(str(checkpoint)))
     exec(code.replace('"photo.jpg"', repr(str(checkpoint / "photo.jpg"))), names)
     return names
+
+
+def load_formats(heading):
+    """From the first table under a heading: each format, and which tower serves where it is whole and where sliced."""
+    table = re.search(rf"^#+ {heading}\n.*?\|---.*?\n(.*?)\n\n", PAGE.read_text(), re.DOTALL | re.MULTILINE)[1]
+    rows = [[cell.strip() for cell in line.split("|")[1:4]] for line in table.splitlines()]
+    return {name: tuple(towers) for names, *towers in rows for name in re.findall(r"`(\w+)`", names)}

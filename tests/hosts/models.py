@@ -1,6 +1,7 @@
 """Tiny transformers models of each family, and prompts for them. The vLLM and SGLang tests use them too."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from fusedvit.vit.synthetic import randomize
 from tests.support import DEVICE, random_pixels, toy
 
 WIDTH = 64
-VISION = toy(hidden_size=32, intermediate_size=48, out_hidden_size=WIDTH, num_position_embeddings=16)
+VISION = toy(hidden_size=32, intermediate_size=48, out_hidden_size=WIDTH, num_position_embeddings=64)
 IMAGE, VIDEO, START, END = 90, 91, 92, 93
 TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": START, "vision_end_token_id": END}
 IMAGE_GRID, VIDEO_GRID = [[1, 4, 6], [1, 2, 2]], [[2, 2, 4]]
@@ -86,6 +87,18 @@ def save_model(folder, family="Qwen3VL", seed=0):
     shared["size"] = {"shortest_edge": 1024, "longest_edge": 16384}
     images, videos = transformers.Qwen2VLImageProcessor(**shared), transformers.Qwen3VLVideoProcessor(**shared)
     transformers.Qwen3VLProcessor(images, tokenizer, videos).save_pretrained(folder)
+    return folder
+
+
+def save_omni(checkpoint, folder):
+    """Qwen3-Omni's settings and no weights, with the tokenizer of another checkpoint."""
+    import transformers
+
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    thinker = make_model("Qwen3OmniMoeThinker").config.to_dict()
+    thinker["vision_config"] |= {"image_size": 128, "apply_vit_abs_pos_embed": True}  # as released, for vLLM
+    architectures = ["Qwen3OmniMoeForConditionalGeneration"]
+    transformers.Qwen3OmniMoeConfig(thinker_config=thinker, architectures=architectures).save_pretrained(folder)
     return folder
 
 
