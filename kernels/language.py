@@ -9,6 +9,13 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The compiler evaluates annotations, and knows only its own types. This is its `Any`: a descriptor, a tuple or None.
 Value = tl.core.base_value
 
+
+@triton.constexpr_function
+def next_power_of_2(n: int) -> int:
+    """Not Triton's own, which SGLang replaces by a function that a kernel cannot call."""
+    return 1 << (n - 1).bit_length()
+
+
 if not INTERPRETED:
     span = tl.range
 

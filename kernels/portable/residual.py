@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fusedvit.kernels.epilogues import MOMENT_COLUMNS, RESIDUAL_UNIT, norm_terms, row_moments
+from fusedvit.kernels.language import next_power_of_2
 from fusedvit.kernels.portable.tiles import per_column, store_tile, window
 
 
@@ -18,7 +19,7 @@ def _gamma_scale(gamma: tl.tensor, HIDDEN: tl.constexpr) -> tl.tensor:
     """In fp16 `x * gamma` could overflow where x does not, so the writer divides by this and the reader multiplies."""
     scale = 1.0
     if gamma.dtype.element_ty == tl.float16:
-        channels = tl.arange(0, triton.next_power_of_2(HIDDEN))
+        channels = tl.arange(0, next_power_of_2(HIDDEN))
         scale = tl.maximum(tl.max(tl.abs(tl.load(gamma + channels, channels < HIDDEN, 0.0).to(tl.float32))), 1e-6)
     return scale
 
@@ -48,7 +49,7 @@ def write(
 def read_terms(moments: tl.tensor, gamma: tl.tensor, rows: tl.tensor, HIDDEN: tl.constexpr, EPS: tl.constexpr) -> tuple:
     """These rows' factors for the product and for `W gamma`."""
     PARTS: tl.constexpr = (HIDDEN + MOMENT_COLUMNS - 1) // MOMENT_COLUMNS
-    part = tl.arange(0, triton.next_power_of_2(PARTS))
+    part = tl.arange(0, next_power_of_2(PARTS))
     moments += (rows[:, None] * PARTS + part[None, :]) * 2
     means, squares = tl.load(moments, part[None, :] < PARTS, 0.0), tl.load(moments + 1, part[None, :] < PARTS, 0.0)
     rstd, shift = norm_terms(means, squares, part, HIDDEN, EPS)
