@@ -22,7 +22,7 @@ class TreeState(NamedTuple):
 
 def inspect_tree(root: nn.Module, containers: frozenset[type]) -> TreeState:
     """Look at everything below `root`. `containers` are the module types known to belong there beside the leaves."""
-    # This must end before the device has finished a thumbnail, so it reads the dictionaries and loops in C where it can.
+    # This must end before the device has finished a thumbnail, so it reads dictionaries and loops in C where it can.
     modules: list[Any] = list(root._modules.values())
     leaves = []
     for module in modules:

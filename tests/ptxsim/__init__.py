@@ -1,6 +1,6 @@
 """Run compiled Triton and Gluon kernels on CPU tensors, by simulating their PTX warp by warp.
 
-    import ptxsim
+    from tests import ptxsim
     ptxsim.install(arch=90, sms=3)      # not together with TRITON_INTERPRET
     kernel[grid](cpu_tensor, ...)
 
