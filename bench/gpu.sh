@@ -35,7 +35,7 @@ if [[ ${1:-} == --rehearse ]]; then
   export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
   stages=(tests tune "${stages[@]:1}")
   tests=(tests/kernels/test_attention.py -k no_tokens)
-  tune=(--towers toy --ops attention fc2 embed_bytes --candidates 2)
+  tune=(--towers toy --ops attention fc2 --candidates 2)
   run+=(--towers toy --workloads toy --backend triton --dtype bfloat16 --rounds 1 --seconds 0 --files 8)
   run+=(--engines fusedvit transformers-sdpa transformers-flash tuned vllm)
   small=() scale=10

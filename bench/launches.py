@@ -79,4 +79,5 @@ def single_ops(backend: KernelBackend, batch: Batch, tiles: Tiles) -> dict[str, 
     fused = backend.start(batch, tiles, backend.outputs(batch.tokens))
     fused.run(backend.steps)
     calls: dict[str, Call] = {step.spec.op: functools.partial(fused.run, [step]) for step in backend.steps}
-    return calls | {"merger": functools.partial(fused.run, backend.steps[-3:])}
+    groups = {"embed": backend.steps[:2], "merger": backend.steps[-3:]}
+    return calls | {name: functools.partial(fused.run, steps) for name, steps in groups.items()}

@@ -4,8 +4,8 @@ TRITON_INTERPRET=1 python -m bench.trained [--sides 14 32]
 """
 
 import argparse
-import json
-from pathlib import Path
+import itertools
+import re
 
 import matplotlib.cbook
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from einops import rearrange, repeat
 from huggingface_hub import hf_hub_download
 from PIL import Image
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor
 
 from bench import report, timing
@@ -25,43 +25,45 @@ from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.synthetic import randomize
 from fusedvit.vit.tower import Tower
 
-MODELS = ("google/vit-base-patch16-224", "facebook/dinov2-small")
+VIT, DINO, SIGLIP = MODELS = "google/vit-base-patch16-224", "facebook/dinov2-small", "google/siglip2-base-patch16-224"
+DEPTH = 12  # of all three
+LAYERS = ("norm1", "norm2", "attn.proj", "mlp.linear_fc1", "mlp.linear_fc2")
+SOURCES = {  # those layers in each model's own names
+    VIT: "layernorm_before layernorm_after attention.output.dense intermediate.dense output.dense",
+    DINO: "norm1 norm2 attention.output.dense mlp.fc1 mlp.fc2",
+    SIGLIP: "layer_norm1 layer_norm2 self_attn.out_proj mlp.fc1 mlp.fc2",
+}
 
 
 def tower(model: str) -> Tower:
-    """The model's patch embedding, positions and blocks, in fp32. The merger is random; the class token is dropped."""
-    source = json.loads(Path(hf_hub_download(model, "config.json")).read_bytes())
-    stored = load_file(hf_hub_download(model, "model.safetensors"))
-    stored = {name.removeprefix("vit."): weight for name, weight in stored.items()}
-    dino = source["model_type"] == "dinov2"
-    layers = {
-        "norm1": "norm1" if dino else "layernorm_before",
-        "norm2": "norm2" if dino else "layernorm_after",
-        "attn.proj": "attention.output.dense",
-        "mlp.linear_fc1": "mlp.fc1" if dino else "intermediate.dense",
-        "mlp.linear_fc2": "mlp.fc2" if dino else "output.dense",
-    }
+    """The model's patch embedding, positions and blocks, in fp32. The merger is random; a class token is dropped."""
+    with safe_open(hf_hub_download(model, "model.safetensors"), "pt") as file:
+        names = [name for name in file.keys() if not name.startswith("text_model")]  # noqa: SIM118 (it is no dict)
+        stored = {re.sub(r"^(vit|vision_model)\.", "", name): file.get_tensor(name) for name in names}
+    if model == SIGLIP:
+        patch, positions = "embeddings.patch_embedding", stored["embeddings.position_embedding.weight"]
+        layer, qkv = "encoder.layers", [f"self_attn.{part}_proj" for part in "qkv"]
+    else:
+        patch, positions = "embeddings.patch_embeddings.projection", stored["embeddings.position_embeddings"][0, 1:]
+        layer, qkv = "encoder.layer", [f"attention.attention.{part}" for part in ("query", "key", "value")]
     weights = {
-        "patch_embed.proj.weight": repeat(
-            stored["embeddings.patch_embeddings.projection.weight"] / 2, "o c y x -> o c 2 y x"
-        ),
-        "patch_embed.proj.bias": stored["embeddings.patch_embeddings.projection.bias"],
-        "pos_embed.weight": stored["embeddings.position_embeddings"][0, 1:],
+        "patch_embed.proj.weight": repeat(stored[f"{patch}.weight"] / 2, "o c y x -> o c 2 y x"),
+        "patch_embed.proj.bias": stored[f"{patch}.bias"],
+        "pos_embed.weight": positions,
     }
-    for number in range(source["num_hidden_layers"]):
-        ours, theirs = f"blocks.{number}", f"encoder.layer.{number}"
-        for kind in ("weight", "bias"):
-            weights |= {f"{ours}.{name}.{kind}": stored[f"{theirs}.{origin}.{kind}"] for name, origin in layers.items()}
-            qkv = [stored[f"{theirs}.attention.attention.{part}.{kind}"] for part in ("query", "key", "value")]
-            weights[f"{ours}.attn.qkv.{kind}"] = torch.cat(qkv)
-            for name, scale in [("attn.proj", "layer_scale1"), ("mlp.linear_fc2", "layer_scale2")] if dino else []:
-                gain = stored[f"{theirs}.{scale}.lambda1"]
-                weights[f"{ours}.{name}.{kind}"] *= rearrange(gain, "o -> o 1") if kind == "weight" else gain
+    for number, kind in itertools.product(range(DEPTH), ("weight", "bias")):
+        ours, theirs = f"blocks.{number}", f"{layer}.{number}"
+        for name, origin in zip(LAYERS, SOURCES[model].split(), strict=True):
+            weights[f"{ours}.{name}.{kind}"] = stored[f"{theirs}.{origin}.{kind}"]
+        weights[f"{ours}.attn.qkv.{kind}"] = torch.cat([stored[f"{theirs}.{part}.{kind}"] for part in qkv])
+        for name, scale in [("attn.proj", "layer_scale1"), ("mlp.linear_fc2", "layer_scale2")] * (model == DINO):
+            gain = stored[f"{theirs}.{scale}.lambda1"]
+            weights[f"{ours}.{name}.{kind}"] *= rearrange(gain, "o -> o 1") if kind == "weight" else gain
 
-    hidden = source["hidden_size"]
+    hidden, _, side, _ = stored[f"{patch}.weight"].shape
     config = VisionConfig(
-        source["num_hidden_layers"], hidden, 4 * hidden, source["num_attention_heads"], 128,
-        hidden_act="gelu", patch_size=source["patch_size"], num_position_embeddings=len(weights["pos_embed.weight"]),
+        DEPTH, hidden, 4 * hidden, hidden // 64, 128, hidden_act="gelu_pytorch_tanh" if model == SIGLIP else "gelu",
+        patch_size=side, num_position_embeddings=len(positions),
     )  # fmt: skip
     result = Tower(config).requires_grad_(False)
     randomize(result.merger)

@@ -33,7 +33,7 @@ from fusedvit.vit.plan import Batch
 from fusedvit.vit.synthetic import TOWERS, randomize, sample
 
 DTYPE = torch.bfloat16
-OPS = ("attention", "fc1", "fc2", "qkv", "proj", "merger_fc1", "merger_fc2", "embed", "embed_bytes")  # largest first
+OPS = ("attention", "fc1", "fc2", "qkv", "proj", "merger_fc1", "merger_fc2", "embed")  # largest first
 SIZES = {  # the most tokens of a class, and batches for it as images of (height, width) output rows
     1024: [[(14, 14)], [(11, 14)], [(16, 16)]],
     2048: [[(15, 20)], [(19, 25)]],
@@ -45,7 +45,7 @@ BLOCKS = 6  # their weights do not fit L2, as a whole tower's do not
 
 
 def candidates(op: str, arch: int, family: str) -> list[Tile]:
-    if family == platforms.PORTABLE or op.startswith("embed"):
+    if family == platforms.PORTABLE:
         return list(_portable_candidates(op, arch))
     if op == "attention":
         return [HopperAttention(consumers, 6, overlap) for consumers in (2, 3) for overlap in (True, False)]
@@ -55,16 +55,14 @@ def candidates(op: str, arch: int, family: str) -> list[Tile]:
 
 
 def _portable_candidates(op: str, arch: int) -> list[PortableTile]:
-    tma = arch >= 90 and op != "embed_bytes"
+    tma = arch >= 90
     if op == "attention":  # (rows, keys, warps, stages)
         shapes = [(128, 64, 4, 3), (128, 128, 8, 2), (128, 64, 8, 3), (256, 64, 8, 3), (64, 128, 4, 2), (64, 64, 4, 3)]
         shapes += [(128, 64, 4, 4), (128, 64, 4, 2), (128, 32, 4, 4), (64, 32, 4, 3)]
         holds = [True, False] if arch == 90 else [False]
         return [PortableTile(*shape[:2], 0, *shape[2:], tma, None, hold) for shape in shapes for hold in holds]
     shapes = [(128, 128, 4, 3), (256, 128, 8, 4), (128, 128, 8, 3), (128, 128, 4, 5), (64, 128, 4, 4)]
-    if op == "embed_bytes":
-        shapes = [(64, 128, 4, 1), (128, 128, 8, 1), (64, 128, 4, 3)]
-    elif op == "fc1" or op.startswith("merger"):
+    if op == "fc1" or op.startswith("merger"):
         shapes += [(128, 256, 8, 4), (64, 256, 4, 4), (128, 256, 8, 3), (128, 64, 4, 4)]
     depths = [64] if arch >= 90 else [32, 64]
     return [PortableTile(*shape[:2], depth, *shape[2:], tma) for depth in depths for shape in shapes]
@@ -76,9 +74,9 @@ def screen(job: tuple[str, str, Tile, int, str]) -> list[str]:
     backend = launches.absent(TOWERS[tower], DTYPE, arch, family)
     if not backend.can_take(op, tile):
         return ["cannot tile this shape"]
-    call = launches.passes(backend, {op: tile})[", frames" if op == "embed_bytes" else ""]
+    call = launches.passes(backend, {op: tile})[""]
     try:
-        _, kernel = machine.compile_launches(call, arch, [op.removesuffix("_bytes")])[0]
+        _, kernel = machine.compile_launches(call, arch, [op])[0]
     except Exception as error:  # Triton has no one type for a tile that it cannot compile
         return [f"does not compile: {type(error).__name__}"]
     return machine.read(kernel).faults
@@ -93,22 +91,21 @@ class Tuner:
         self.shallow = self_check.shallow(self.model)
         self.checked = launches.bind(self.shallow, self.backend.target._replace(sms=first_use.CHECK_SMS), family)
 
-    def batch(self, op: str, sizes: list[tuple[int, int]]) -> Batch:
-        form = launches.FRAMES if op == "embed_bytes" else launches.PATCHES
-        batch = sample(self.model.config, form, sizes, self.backend.device)
+    def batch(self, sizes: list[tuple[int, int]]) -> Batch:
+        batch = sample(self.model.config, launches.PATCHES, sizes, self.backend.device)
         return batch._replace(pixels=batch.pixels.to(self.backend.device, DTYPE))
 
     def bits(self, op: str, tile: Tile) -> int:
         """A hash of the result with this tile, once that has passed the check."""
-        batch, tiles = self.batch(op, self_check.SIZES), {**self.checked.tiles(1), op: tile}
+        batch, tiles = self.batch(self_check.SIZES), {**self.checked.tiles(1), op: tile}
         self.checked.refresh()
         self_check.verify(self.shallow, self.checked, batch, tiles)
         return hash(self.checked.run(batch, tiles=tiles)[1].view(torch.int16).cpu().numpy().tobytes())
 
     def times(self, op: str, tiles: list[Tile], sizes: list[tuple[int, int]]) -> list[float]:
         """Microseconds for one launch with each tile."""
-        batch, backend = self.batch(op, sizes), self.backend
-        steps = [step for step in backend.steps if step.spec.op == op.removesuffix("_bytes")]
+        batch, backend = self.batch(sizes), self.backend
+        steps = [step for step in backend.steps if step.spec.op == op]
         calls = [timing.Replay(_alone(backend, batch, op, tile, steps)) for tile in tiles]
         first = [min(times) for times in timing.interleave(dict(enumerate(calls)), 2).values()]
         if backend.device.type != "cuda":

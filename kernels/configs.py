@@ -15,7 +15,7 @@ from fusedvit.kernels.platforms import HOPPER, PORTABLE
 from fusedvit.kernels.steps import EPILOGUES, Spec
 
 TABLE = Path(__file__).with_name("configs.json")
-OPS = (*EPILOGUES, "embed_bytes", "attention")
+OPS = (*EPILOGUES, "attention")
 COLUMNS = 128  # of a portable tile that writes the residual's moments or heads
 NARROWEST = 768  # for the Hopper GEMM, whose K must outlast its ring. No released tower is narrower
 
@@ -96,7 +96,7 @@ def hopper_serves(spec: Spec, tile: Tile, heads: int, head_size: int) -> bool:
     """Whether the Hopper kernel can do this step with this tile, in bf16."""
     if not isinstance(tile, HopperGemm):
         return head_size in (64, 72)
-    if spec.op == "embed" or spec.n % 8 or spec.k % 8 or min(spec.n, spec.k) < NARROWEST:
+    if spec.n % 8 or spec.k % 8 or min(spec.n, spec.k) < NARROWEST:
         return False
     if spec.epilogue == "qkv" and (head_size not in (64, 72) or heads * (head_size % 64 or 64) % tile.columns):
         return False  # a tile would straddle q, k and v

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusedvit.kernels.configs import Tile, Tiles
 from fusedvit.kernels.inputs import Geometry
 from fusedvit.kernels.platforms import HOPPER
-from fusedvit.kernels.portable import attention, gemm, layer_norm
+from fusedvit.kernels.portable import attention, gemm, layer_norm, patchify
 from fusedvit.kernels.steps import Step
 from fusedvit.kernels.workspace import Buffers, Workspace
 
@@ -46,14 +46,14 @@ class FusedPass:
         op, space, library = step.spec.op, self.space, self._library
         if op in ("tap_norm", "final_norm"):
             return layer_norm.prepare(step, space)
-        if op == "embed" and space.pixels.normalization:
-            op = "embed_bytes"
+        if op == "patchify":
+            return patchify.prepare(step, space)
         tile = self._tiles[op]
         its_gemm, its_attention = kernels_for(tile)
         if op != "attention":
             return its_gemm.prepare(step, space, tile, self._sms)
         out = space.branch.unflatten(1, (space.geometry.heads, -1))
         if library:
-            return lambda _: out.copy_(library(*space.qkv.chunk(3, dim=1)))  # type: ignore[return-value]
+            return lambda _: out.copy_(library(*space.qkv.chunk(3, dim=1)))
         launch = its_attention.prepare(*space.heads.thirds(), out, space.plan.work, tile, self._sms, packed=True)
         return lambda _: launch()

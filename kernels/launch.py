@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import triton
 
 from fusedvit.kernels.language import INTERPRETED
 from fusedvit.kernels.platforms import on_device
@@ -78,6 +79,9 @@ def compile_in_parallel(launches: Callable[[], object], device: torch.device) ->
     distinct = {(launcher.name, str(launcher.keywords)): (launcher, args) for launcher, args in record(launches)}
     if INTERPRETED:
         return
+    current = triton.runtime.driver.active.get_current_device()  # Triton sets these up on first use, with no lock
+    for launcher, _ in distinct.values():
+        launcher.kernel.device_caches[current]
 
     def load(launcher: Launcher, args: tuple) -> None:
         with on_device(device):

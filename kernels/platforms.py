@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import threading
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from fusedvit.kernels.heads import MAX_HEAD_SIZE
 BACKENDS = ("auto", "triton", "torch")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 HOPPER, PORTABLE = "hopper", "portable"
+capture_lock = threading.Lock()  # during a capture CUDA allows neither another nor a wait for the whole device
 
 
 class Target(NamedTuple):
@@ -115,4 +117,5 @@ def is_capturing(device: torch.device) -> bool:
 
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        with capture_lock:
+            torch.cuda.synchronize(device)

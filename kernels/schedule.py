@@ -17,18 +17,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusedvit.kernels.inputs import Geometry, Segments, running_total
+from fusedvit.kernels.inputs import Segments, running_total
 from fusedvit.kernels.language import span
-from fusedvit.kernels.launch import Launcher, cdiv
+from fusedvit.kernels.launch import Launcher
 
 HEADER = 4
 NUM_TOKENS, NUM_SEGMENTS, NUM_ENTRIES = map(tl.constexpr, range(3))
 RELAY_FLAGS = 512  # one for each consumer of each SM
 SEGMENT_FIELDS = tl.constexpr(8)  # five, padded so that every section stays 16-byte aligned
 WORK_FIELDS = tl.constexpr(4)
-# A patch's position. PIXEL is its top left pixel among the frames; FRAME_STEP is the pixels to its next frame, if any.
-POSITION_FIELDS = tl.constexpr(6)
-ROW, COLUMN, HEIGHT, WIDTH, PIXEL, FRAME_STEP = map(tl.constexpr, range(6))
 BLOCK = 128
 
 
@@ -55,11 +52,16 @@ class WorkList(NamedTuple):
         return self.entries.shape[0] // WORK_FIELDS.value
 
 
-class Schedule(NamedTuple):
+class Plan(NamedTuple):
     header: Tensor
     relay_flags: Tensor
+    segments: Tensor
     work: WorkList
-    positions: Tensor  # [tokens, POSITION_FIELDS]
+
+    @classmethod
+    def of(cls, buffer: Tensor, capacity: Capacity) -> "Plan":
+        header, relay_flags, segments, work = buffer.split_with_sizes(capacity.sections)
+        return cls(header, relay_flags, segments, WorkList(header, work))
 
 
 def pack(segments: Segments, capacity: Capacity, patch_size: int) -> np.ndarray:
@@ -93,37 +95,19 @@ def work_item(work: tl.tensor, index: tl.tensor, HEADS: tl.constexpr, BM: tl.con
 
 
 @triton.jit
-def locate_kernel(
-    header: tl.tensor, table: tl.tensor, positions: tl.tensor,
-    MERGE: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    patch = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    found, remaining = tl.zeros_like(patch), tl.load(header + NUM_SEGMENTS)
-    while remaining > 1:  # bisect for the last segment that starts at or before the patch
+def locate(header: tl.tensor, segments: tl.tensor, tokens: tl.tensor, MERGE: tl.constexpr) -> tuple:
+    """For each token: its row and column, and its segment's height, width, frames and first pixel."""
+    found, remaining = tl.zeros_like(tokens), tl.load(header + NUM_SEGMENTS)
+    while remaining > 1:  # bisect for the last segment that starts at or before the token
         half = remaining // 2
-        found = tl.where(tl.load(table + (found + half) * SEGMENT_FIELDS) <= patch, found + half, found)
+        found = tl.where(tl.load(segments + (found + half) * SEGMENT_FIELDS) <= tokens, found + half, found)
         remaining -= half
-    segment = table + found * SEGMENT_FIELDS
-    index, height, width = patch - tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
+    segment = segments + found * SEGMENT_FIELDS
+    index, height, width = tokens - tl.load(segment), tl.load(segment + 1), tl.load(segment + 2)
     window, inside = index // (MERGE * MERGE), index % (MERGE * MERGE)
     row = window // (width // MERGE) * MERGE + inside // MERGE
     column = window % (width // MERGE) * MERGE + inside % MERGE
-    position, mask = positions + patch * POSITION_FIELDS, patch < tl.load(header + NUM_TOKENS)
-    tl.store(position + ROW, row, mask)
-    tl.store(position + COLUMN, column, mask)
-    tl.store(position + HEIGHT, height, mask)
-    tl.store(position + WIDTH, width, mask)
-    tl.store(position + PIXEL, tl.load(segment + 4) + (row * width * SIZE + column) * SIZE, mask)
-    tl.store(position + FRAME_STEP, tl.where(tl.load(segment + 3) > 1, height * width * SIZE * SIZE, 0), mask)
-
-
-def locate(buffer: Tensor, capacity: Capacity, geometry: Geometry) -> Schedule:
-    """Open an uploaded buffer, and find each patch's position."""
-    header, relay_flags, table, work = buffer.split_with_sizes(capacity.sections)
-    positions = buffer.new_empty((capacity.tokens, POSITION_FIELDS.value))
-    constants = {"MERGE": geometry.merge, "SIZE": geometry.patch_size, "BLOCK": BLOCK}
-    Launcher("locate", locate_kernel, cdiv(capacity.tokens, BLOCK), **constants)(header, table, positions)
-    return Schedule(header, relay_flags, WorkList(header, work), positions)
+    return row, column, height, width, tl.load(segment + 3), tl.load(segment + 4)
 
 
 @triton.jit(do_not_specialize=["segments", "tokens", "capacity"], do_not_specialize_on_alignment=["cu_seqlens"])

@@ -8,15 +8,15 @@ from torch import Tensor
 from fusedvit.kernels.inputs import Activation
 
 EPILOGUES = {
-    "embed": "embed",  # + bias + positions; writes the residual
+    "embed": "residual",  # + bias + residual; writes the residual
     "qkv": "qkv",  # LayerNorm, bias, rotary and the softmax scale; writes heads
-    "proj": "residual",  # + bias + residual; writes the residual
+    "proj": "residual",
     "fc1": "norm",  # LayerNorm, bias and the activation
     "fc2": "residual",
     "merger_fc1": "bias",  # bias and the activation
     "merger_fc2": "bias",
 }
-"""The ops that are GEMMs, `x @ weight.T`. The others are "attention", "tap_norm" and "final_norm"."""
+"""The ops that are GEMMs, `x @ weight.T`. The others are "patchify", "attention", "tap_norm" and "final_norm"."""
 
 
 class Spec(NamedTuple):
@@ -45,7 +45,6 @@ class Step(NamedTuple):
     beta: Tensor | None = None
     folded: Tensor | None = None
     """After a LayerNorm: `W gamma` and `W beta + b`, as fp32 `[2, columns]`."""
-    position_table: Tensor | None = None
     feature: int = 0
     """Of a merger's last layer: which of the concatenated features it writes."""
 

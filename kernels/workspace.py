@@ -32,17 +32,20 @@ class Workspace:
     def __init__(self, buffers: Buffers, geometry: Geometry, mlp_width: int, *, packed: bool) -> None:
         self.pixels, self.hidden, self._embeds = buffers.pixels, buffers.hidden, buffers.embeds
         self.geometry, self.packed = geometry, packed
-        self.plan = schedule.locate(buffers.plan, buffers.capacity, geometry)
+        self.plan = schedule.Plan.of(buffers.plan, buffers.capacity)
         rows, width = self.hidden.shape
         self.residual = self.hidden.view(residual_dtype(self.hidden.dtype))
         self.scaled = torch.empty_like(self.hidden)  # residual * gamma
         self.moments = self.hidden.new_empty((rows, cdiv(width, MOMENT_COLUMNS.value), 2), dtype=torch.float32)
+        self.position_ids = buffers.plan.new_empty((rows, 2))
         self._relay_sums = self.moments.new_empty(4)
 
-        # Attention, the MLP and the mergers take turns in the same scratch memory.
+        # The patches, attention, the MLP and the mergers take turns in the same scratch memory.
         self._second = cdiv(rows * width, ROW_ALIGNMENT) * ROW_ALIGNMENT
         heads = packed_size(3 * geometry.heads, rows, geometry.head_size)
-        self._scratch = self.hidden.new_empty(max(self._second + heads, rows * _padded(mlp_width)))
+        patch_width = geometry.channels * geometry.patch_frames * geometry.patch_size**2
+        self._scratch = self.hidden.new_empty(max(self._second + heads, rows * _padded(max(mlp_width, patch_width))))
+        self.patches = self._matrix(0, rows, patch_width) if self.pixels.normalization else self.pixels.data
         self.branch = self._matrix(0, rows, width)  # attention's output, or a merger's LayerNorm's
 
     @cached_property
@@ -69,7 +72,7 @@ class Workspace:
         rows = len(self.hidden) // step.spec.window
         match op:
             case "embed":
-                return self.pixels.data, self.residual
+                return self.patches, self.residual
             case "qkv":
                 return self.scaled, self.heads.main
             case "proj":

@@ -15,8 +15,10 @@ from torch import Tensor
 from fusedvit.kernels import configs
 from fusedvit.kernels.fused import FusedPass
 from fusedvit.kernels.inputs import Pixels
+from fusedvit.kernels.platforms import capture_lock
 from fusedvit.kernels.schedule import Capacity
 from fusedvit.kernels.workspace import Buffers
+from fusedvit.vit import plan
 from fusedvit.vit.plan import Batch
 
 if TYPE_CHECKING:
@@ -24,9 +26,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fusedvit")
 BUCKETS = (64, 128, 256, 512, 1024, 2048)  # output rows: 256 to 8,192 patches
-ROWS_PER_SEGMENT = 16  # every segment that a bucket has room for costs portable attention an idle program for each head
 MAX_GRAPHS = 4 * len(BUCKETS)
-_capture_lock = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class Recorder:
@@ -40,7 +40,7 @@ class Recorder:
     def capture(self, launches: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         capturing = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        with _capture_lock, torch.cuda.stream(self._stream), capturing:  # a failed capture would not restore the stream
+        with capture_lock, torch.cuda.stream(self._stream), capturing:  # a failed capture would not restore the stream
             launches()
         return graph.replay
 
@@ -78,11 +78,11 @@ class GraphCache:
     ) -> tuple[Tensor, Tensor] | None:
         """The batch's results, in `out` or in new tensors. None, with nothing written, if no graph serves it."""
         tokens, pixels, window = batch.tokens, batch.pixels, backend.config.window
-        needed = max(tokens // window, len(batch.segments) * ROWS_PER_SEGMENT)
-        rows = next((rows for rows in BUCKETS if needed <= rows), None)
+        size = batch.size
+        rows = next((rows for rows in BUCKETS if size <= rows * window), None)
         if rows is None or rows > self._largest(window):
             return None
-        key = rows, configs.size_class(backend.target.arch, tokens), pixels.are_frames, pixels.normalization
+        key = rows, configs.size_class(backend.target.arch, size), pixels.are_frames, pixels.normalization
         with self._lock:
             graph, recorder = self.graphs.get(key), self._recorder or self._allocate(backend)
             if not recorder or (graph.replay is None if graph else len(self.graphs) >= MAX_GRAPHS):
@@ -93,7 +93,7 @@ class GraphCache:
                 buffers.pixels.data[: len(source)].copy_(source.detach())
                 buffers.plan.copy_(backend.plan(batch.segments, buffers.capacity), non_blocking=True)
                 if graph is None:
-                    graph = self.graphs[key] = Graph(buffers, _capture(recorder, backend, buffers, tokens))
+                    graph = self.graphs[key] = Graph(buffers, _capture(recorder, backend, buffers, batch))
                 if graph.replay is None:
                     return None
                 graph.replay()
@@ -114,25 +114,25 @@ class GraphCache:
 
     def _buffers(self, backend: "KernelBackend", rows: int, batch: Batch) -> Buffers:
         config, form, tokens = backend.config, batch.pixels, rows * backend.config.window
-        capacity = Capacity(tokens, rows // ROWS_PER_SEGMENT, backend.tiles(batch.tokens)["attention"].rows)
+        capacity = Capacity(tokens, tokens // plan.TOKENS_PER_SEGMENT, backend.tiles(batch.size)["attention"].rows)
         with torch.inference_mode(False):
             data = (self._pixels.view(torch.uint8) if form.normalization else self._pixels)[
                 : tokens * config.patch_width
             ]
             pixels = Pixels(data if form.are_frames else data.view(tokens, -1), form.normalization)
-            plan = data.new_empty(sum(capacity.sections), dtype=torch.int32)
-            return Buffers(capacity, plan, pixels, self._hidden[:tokens], self._embeds[:rows])
+            uploaded = data.new_empty(sum(capacity.sections), dtype=torch.int32)
+            return Buffers(capacity, uploaded, pixels, self._hidden[:tokens], self._embeds[:rows])
 
 
-def _capture(recorder: Recorder, backend: "KernelBackend", buffers: Buffers, tokens: int) -> Callable[[], None] | None:
+def _capture(recorder: Recorder, backend: "KernelBackend", buffers: Buffers, batch: Batch) -> Callable[[], None] | None:
     """A replay that has given the eager pass's very bits, or None."""
 
     def launches() -> None:
-        tiles = backend.tiles(tokens)
+        tiles = backend.tiles(batch.size)
         FusedPass(backend.steps, buffers, backend.geometry, tiles, backend.target.sms).run(backend.steps)
 
     launches()  # compiling and loading kernels is not allowed during a capture
-    embeds, size = buffers.embeds[: tokens // backend.config.window].view(torch.uint8), buffers.capacity.tokens
+    embeds, size = buffers.embeds[: batch.tokens // backend.config.window].view(torch.uint8), buffers.capacity.tokens
     expected = embeds.clone()
     try:
         replay = recorder.capture(launches)

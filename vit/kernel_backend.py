@@ -88,7 +88,7 @@ class KernelBackend:
     ) -> tuple[Tensor, Tensor]:
         """One pass without a graph, after `refresh`."""
         out = out or self.outputs(batch.tokens)
-        self.start(batch, tiles or self.tiles(batch.tokens), out).run(self.steps)
+        self.start(batch, tiles or self.tiles(batch.size), out).run(self.steps)
         return out
 
     def start(self, batch: Batch, tiles: Tiles, out: tuple[Tensor, Tensor]) -> FusedPass:
@@ -117,7 +117,7 @@ class KernelBackend:
     def can_take(self, op: str, tile: configs.Tile) -> bool:
         if tile.family != HOPPER:
             return True
-        if self.family != HOPPER or op == "embed_bytes" or (self._library and op in ("qkv", "attention")):
+        if self.family != HOPPER or (self._library and op in ("qkv", "attention")):
             return False
         return all(configs.hopper_serves(spec, tile, *self.geometry[:2]) for spec in self._specs if spec.op == op)
 

@@ -13,6 +13,8 @@ from fusedvit.vit.config import VisionConfig
 
 # 16 times the largest released image. The kernels index a chunk's pixels in 32 bits.
 MAX_PATCHES = 1 << 20
+# Every segment that a graph has room for costs portable attention an idle program for each head.
+TOKENS_PER_SEGMENT = 64
 
 
 class Batch(NamedTuple):
@@ -22,6 +24,11 @@ class Batch(NamedTuple):
     @property
     def tokens(self) -> int:
         return int(self.segments.cu_seqlens[-1])
+
+    @property
+    def size(self) -> int:
+        """The tokens that it counts for, in choosing its tiles and its graph."""
+        return max(self.tokens, TOKENS_PER_SEGMENT * len(self.segments))
 
 
 class Path(NamedTuple):

@@ -71,7 +71,7 @@ class Runtime:
         the kernels that served the last call launch first, and the walk runs while the device works. If it finds a
         change, their result is dropped.
         """
-        sizes = [chunk.tokens for _, chunk in chunks(batch, self.options.token_budget, model.config)]
+        sizes = [chunk.size for _, chunk in chunks(batch, self.options.token_budget, model.config)]
         early, result = self._kernels, None
         if early and self._may_launch_early(early, batch.pixels, sizes):
             with platforms.on_device(early.device):
@@ -134,9 +134,9 @@ class Runtime:
                     self._captured.add(kernels)
         return kernels
 
-    def fallback_reason(self, model: VisionModel) -> str | None:
+    def fallback_reason(self, model: VisionModel, inspect: Inspect | None = None) -> str | None:
         """Why PyTorch serves a call made now, or None if the kernels do."""
-        backend = self.choose(model)
+        backend = self.choose(model, inspect=inspect)
         return backend.fallback_reason if isinstance(backend, TorchBackend) else None
 
     @torch.no_grad()

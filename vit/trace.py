@@ -29,9 +29,10 @@ class Tracer:
         model.run(self)
 
     def embed(self, projection: nn.Conv3d, table: nn.Embedding) -> Traced:
-        self._gemm("embed", projection, self._config.patch_width, self._config.hidden_size)
-        self._attach(position_table=table.weight)
-        return Traced(self._config.hidden_size)
+        self.steps.append(Step(Spec("patchify")))
+        self._attach(weight=table.weight)
+        patches = Traced(self._config.patch_width, "embed")
+        return self.linear_residual(patches, projection, Traced(self._config.hidden_size))
 
     def norm_qkv_rope(self, x: Traced, norm: nn.LayerNorm, linear: nn.Linear) -> Traced:
         self._gemm("qkv", linear, x.width, 3 * x.width, eps=norm.eps)
@@ -47,7 +48,7 @@ class Tracer:
         self._split(norm)
         return Traced(len(linear.weight), "fc2")
 
-    def linear_residual(self, branch: Traced, linear: nn.Linear, x: Traced) -> Traced:
+    def linear_residual(self, branch: Traced, linear: nn.Module, x: Traced) -> Traced:
         self._writer = len(self.steps)
         self._gemm(branch.projection, linear, branch.width, x.width)
         self._attach(gamma=self._model.merger.norm.weight)  # stands only if no block follows, and is then not read

@@ -95,7 +95,7 @@ class Accelerated(nn.Module):
                 logger.warning("fusedvit: transformers' own vision code runs, because %s", reason)
             return None
         if (place := (hidden.device, hidden.dtype)) not in self._reported:
-            _report_backend(tower)
+            _report_backend(tower, tower.runtime.fallback_reason(tower, inspect))
             self._reported.add(place)
         return self._as_stock(hidden, embeds, kwargs)
 
@@ -153,9 +153,9 @@ def _blank(kind: type) -> Accelerated:
     return object.__new__(_accelerated(kind))
 
 
-def _report_backend(tower: Tower) -> None:
+def _report_backend(tower: Tower, reason: str | None) -> None:
     """A warning where the user has a GPU, left the choice to us, and does not get the kernels."""
-    if reason := tower.runtime.fallback_reason(tower):
+    if reason:
         is_surprise = tower.device.type == "cuda" and tower.runtime.options.backend == "auto"
         level = logging.WARNING if is_surprise else logging.INFO
         logger.log(level, "fusedvit: the vision tower runs on PyTorch, because %s", reason)

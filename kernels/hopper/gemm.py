@@ -29,7 +29,7 @@ from fusedvit.kernels.hopper.gemm_epilogues import PAIRS, ROWS, first_head
 from fusedvit.kernels.hopper.primitives import advance, as_box, barriers, buffers, mma_layout, tensor_map, tma_load
 from fusedvit.kernels.language import Value
 from fusedvit.kernels.launch import Launcher, cdiv
-from fusedvit.kernels.schedule import COLUMN, NUM_TOKENS, POSITION_FIELDS, ROW
+from fusedvit.kernels.schedule import NUM_TOKENS
 from fusedvit.kernels.steps import Step
 from fusedvit.kernels.workspace import Workspace
 
@@ -102,7 +102,7 @@ def _consumer(shared: tl.tuple, ME: gl.constexpr, P: gl.constexpr, T: gl.constex
     out_maps = maps[2]
     x_smem, w_smem, all_staging, all_vectors = smem
     full, free = bars
-    by_column, moments, positions, frequencies, tails, baton = data
+    by_column, moments, position_ids, frequencies, tails, baton = data
     BM: gl.constexpr = T.consumer_rows
     BN: gl.constexpr = T.columns
     RESIDUAL_STAGES: gl.constexpr = BN // 64 if P.epilogue == "residual" else 0
@@ -125,9 +125,9 @@ def _consumer(shared: tl.tuple, ME: gl.constexpr, P: gl.constexpr, T: gl.constex
         if NORMED:
             means, squares = gemm_epilogues.load_moments(moments, rows, P.k // MOMENT_COLUMNS)
         if P.epilogue == "qkv":
-            position = positions + rows * POSITION_FIELDS
+            position = position_ids + 2 * rows
             pairs = frequencies + off_n // 2 + gl.arange(0, 32, gl.SliceLayout(0, PAIRS))
-            rotary = (gl.load(position + ROW), gl.load(position + COLUMN)), (gl.load(pairs), gl.load(pairs + P.n // 2))
+            rotary = (gl.load(position), gl.load(position + 1)), (gl.load(pairs), gl.load(pairs + P.n // 2))
 
         acc = gl.zeros([BM, BN], gl.float32, mma_layout(BN))
         if T.relay > 0:  # noqa: SIM102 (the first test is the compiler's, the second the kernel's)
@@ -173,7 +173,7 @@ def _consumer(shared: tl.tuple, ME: gl.constexpr, P: gl.constexpr, T: gl.constex
 def gemm_kernel(
     w0: Value, w1: Value, w2: Value, w3: Value, first: tl.tensor, second: tl.tensor,
     x_map: Value, out0: Value, out1: Value, out2: Value, header: tl.tensor, moments: tl.tensor,
-    positions: tl.tensor, frequencies: tl.tensor, tail: tl.tensor, head_rows: tl.int32,
+    position_ids: tl.tensor, frequencies: tl.tensor, tail: tl.tensor, head_rows: tl.int32,
     relay_sums: tl.tensor, relay_flags: tl.tensor, P: gl.constexpr, T: gl.constexpr,
 ) -> None:  # fmt: skip
     """`first` and `second` are the bias and the next gamma; after a LayerNorm both are the folded vectors."""
@@ -184,7 +184,7 @@ def gemm_kernel(
     smem = x_smem, w_smem, buffers(2 * T.consumers, 64, 64), vectors
     bars = barriers(T.stages, 1), barriers(T.stages, T.consumers)
     maps = x_map, (w0, w1, w2, w3), (out0, out1, out2)
-    data = (first, second), moments, positions, frequencies, (tail, head_rows), (relay_sums, relay_flags)
+    data = (first, second), moments, position_ids, frequencies, (tail, head_rows), (relay_sums, relay_flags)
     fence_async_shared()
     num_rows = primitives.read_then_await_previous_kernel(header + NUM_TOKENS) // P.window
     shared = maps, smem, bars, num_rows, data
@@ -228,7 +228,7 @@ def prepare(step: Step, space: Workspace, tile: HopperGemm, sms: int) -> Callabl
     relay_size = sms * tile.rows * tile.columns if tile.relay and tiles > sms else 0
     shared = (
         tensor_map(x, [tile.consumer_rows, BK.value]), *out_maps, plan.header, space.moments,
-        plan.positions, rope.columns(geometry, x.device).inv_freq, tail, out.shape[1],
+        space.position_ids, rope.columns(geometry, x.device).inv_freq, tail, out.shape[1],
         space.relay_sums(relay_size), plan.relay_flags,
     )  # fmt: skip
     options = primitives.options(tile.consumers, dependent=True)

@@ -9,7 +9,6 @@ from torch import Tensor
 from fusedvit.kernels.epilogues import rope_cos_sin, rotate
 from fusedvit.kernels.heads import Split, block_width, softmax_scale
 from fusedvit.kernels.language import Value, rounded
-from fusedvit.kernels.schedule import COLUMN, ROW
 from fusedvit.kernels.workspace import Workspace
 
 
@@ -54,16 +53,17 @@ def _store_part(
 
 @triton.jit
 def write(
-    y: tl.tensor, position: tl.tensor, order: tl.tensor, inv_freq: tl.tensor, main: tl.tuple, tail: Value,
+    y: tl.tensor, rows: tl.tensor, rotary: tl.tuple, main: tl.tuple, tail: Value,
     tile: tl.tuple, N: tl.constexpr, K: tl.constexpr, L: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = main[0].dtype.element_ty
     TAILS_START: tl.constexpr = (3 * L.heads * L.main_block + BN - 1) // BN * BN
     off_m, off_n, num_rows = tile
-    pairs = off_n // 2 + tl.arange(0, BN // 2)
-    position_ids = tl.load(position + ROW).to(tl.float32)[:, None], tl.load(position + COLUMN).to(tl.float32)[:, None]
+    order, inv_freq, position_ids = rotary
+    pairs, ids = off_n // 2 + tl.arange(0, BN // 2), position_ids + 2 * rows
+    position = tl.load(ids).to(tl.float32)[:, None], tl.load(ids + 1).to(tl.float32)[:, None]
     frequencies = tl.load(inv_freq + pairs)[None, :], tl.load(inv_freq + N // 2 + pairs)[None, :]
-    cos, sin = rope_cos_sin(position_ids, frequencies, DTYPE)
+    cos, sin = rope_cos_sin(position, frequencies, DTYPE)
     scale = tl.where(tl.load(order + 2 * pairs) < K, L.q_scale, 1.0)[None, :]
     first, second = tl.split(tl.reshape(y, (y.shape[0], BN // 2, 2)))
     y = rounded(rotate(first * scale, second * scale, cos, sin), DTYPE)

@@ -51,6 +51,7 @@ def qkv(step, space, backend):
     geometry, size = backend.geometry, backend.geometry.head_size
     y = norm_inputs(step, space, backend).view(TOKENS, 3, geometry.heads, size)
     ops = reference.ReferenceOps(Pixels(y), SEGMENTS, geometry, libraries.sdpa)
+    space.position_ids[:TOKENS] = ops._positions[:, 0]
     y[:, :2] = reference.rotate(y[:, :2], ops._cos, ops._sin).unflatten(3, (2, -1)).transpose(3, 4).flatten(3)
     y[:, 0] *= heads.softmax_scale(size)
     expected = F.pad(y, (0, size - 64), value=1.0).view(3 * TOKENS, -1)
@@ -68,7 +69,7 @@ def fc1(step, space, backend):
 def linear(step, space):
     rows, source = TOKENS // step.spec.window, space.operands(step)[0]
     source[:rows] = noise(rows, step.spec.k)
-    return F.linear(source[:rows].float(), step.weight.float(), step.bias.float())
+    return F.linear(source[:rows].float(), step.weight.float().flatten(1), step.bias.float())
 
 
 def residual(step, space, backend):
@@ -89,7 +90,15 @@ def merger(step, space, backend):
     yield [(space.operands(step)[1][: len(y)], F.gelu(y) if step.spec.activation else y, BF16_ROUNDING)]
 
 
-CASES = {"qkv": qkv, "proj": residual, "fc1": fc1, "fc2": residual, "merger_fc1": merger, "merger_fc2": merger}
+CASES = {
+    "embed": residual,
+    "qkv": qkv,
+    "proj": residual,
+    "fc1": fc1,
+    "fc2": residual,
+    "merger_fc1": merger,
+    "merger_fc2": merger,
+}
 
 
 def run(name, op, tile):
@@ -97,7 +106,9 @@ def run(name, op, tile):
     backend = bound(name)[1]
     capacity = schedule.Capacity(CAPACITY, 4, 128)
     plan = backend.plan(SEGMENTS, capacity).to(DEVICE)
-    buffers = Buffers(capacity, plan, Pixels.form(), *backend.outputs(CAPACITY))
+    buffers = Buffers(
+        capacity, plan, Pixels(backend.steps[0].weight.new_empty(CAPACITY, 1536)), *backend.outputs(CAPACITY)
+    )
     fused = FusedPass(backend.steps, buffers, backend.geometry, {op: tile}, SMS)
     step = next(step for step in backend.steps if step.spec.op == op)
     case = CASES[op](step, fused.space, backend)

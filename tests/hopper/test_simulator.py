@@ -45,9 +45,12 @@ MISTAKES = [
         "a store past its tensor", "attention_consumer", "P.head_size + 64", "P.head_size + 2048", attention,
         "past a tensor|in no tensor", slow,
     ),
-    mistake("a stage released early", "gemm", "used), pred=step > begin)", "stage), pred=step < end - 1)", gemm, "changed while|deadlocks", slow),
+    mistake(
+        "a stage released early", "gemm", "used), pred=step > begin)", "stage), pred=step < end - 1)", gemm,
+        "changed while|deadlocks", slow,
+    ),
     mistake("a loop variable not carried", "gemm", "            used = stage\n", "", gemm, "deadlocks|arrivals", slow),
-    mistake("a staging buffer reused early", "gemm_epilogues", "store_wait(1)", "store_wait(2)", gemm, "changed while", slow),
+    mistake("a buffer reused early", "gemm_epilogues", "store_wait(1)", "store_wait(2)", gemm, "changed while", slow),
     mistake("a relay from the wrong program", "relay", "program_id(0) - 1", "program_id(0) + 1", gemm, "spins", slow),
 ]  # fmt: skip
 

@@ -42,7 +42,7 @@ def test_a_photograph_through_a_saved_checkpoint_of_the_8b_width(tmp_path):
     encoder = fusedvit.load(tmp_path / "model", DEVICE, "bfloat16", "triton")
     photo = matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
     out = encoder.encode(photo, min_pixels=1024, max_pixels=40_000)
-    assert "hopper family for qkv, proj, fc1, fc2, merger_fc1, merger_fc2, attention" in str(
+    assert "hopper family for embed, qkv, proj, fc1, fc2, merger_fc1, merger_fc2, attention" in str(
         encoder.runtime.choose(encoder)
     )
 

@@ -366,3 +366,14 @@ def test_no_host_is_imported_with_its_adapter():
     imported = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert "fusedvit.hosts.transformers" in imported
     assert not {"transformers", "vllm", "sglang"} & set(imported)
+
+
+def test_the_first_call_binds_the_weights_once(monkeypatch):
+    from fusedvit.vit.runtime import Runtime
+
+    bound, bind = [], Runtime._bind
+    monkeypatch.setattr(Runtime, "_bind", lambda *given: bound.append(1) or bind(*given))
+    model = fusedvit.accelerate(make_model(), "triton")
+    for _ in range(2):
+        embeds(model)
+    assert len(bound) == 1

@@ -11,8 +11,6 @@ from fusedvit.kernels import configs
 from fusedvit.kernels.configs import HopperGemm, PortableTile, Rule
 from fusedvit.vit.synthetic import TOWERS
 
-EMBEDDING, MERGER = {"embed", "embed_bytes"}, {"merger_fc1", "merger_fc2"}
-
 
 def portable_ops(config, dtype=torch.bfloat16, arch=90):
     backend = launches.absent(config, dtype, arch)
@@ -23,7 +21,7 @@ def portable_ops(config, dtype=torch.bfloat16, arch=90):
 
 @pytest.mark.parametrize("tower", ["8b", "2b", "0.8b"])
 def test_released_towers_take_the_hopper_kernels_in_bf16_on_sm_90_alone(tower):
-    assert portable_ops(TOWERS[tower]) == EMBEDDING
+    assert not portable_ops(TOWERS[tower])
     for dtype, arch in [(torch.float16, 90), (torch.float32, 90), (torch.bfloat16, 80), (torch.bfloat16, 100)]:
         assert portable_ops(TOWERS[tower], dtype, arch) == set(configs.OPS)
 
@@ -32,14 +30,14 @@ def test_released_towers_take_the_hopper_kernels_in_bf16_on_sm_90_alone(tower):
     ("changes", "kept"),
     [
         ({"hidden_size": 1280}, {"qkv", "attention"}),
-        ({"hidden_size": 864, "num_heads": 12}, {"qkv", "proj", "fc1", "fc2"}),
+        ({"hidden_size": 864, "num_heads": 12}, {"embed", "qkv", "proj", "fc1", "fc2"}),
         ({"hidden_size": 896, "num_heads": 14}, set()),
         ({"intermediate_size": 4300}, {"fc1", "fc2"}),
         ({"out_hidden_size": 100}, {"merger_fc2"}),
     ],
 )
 def test_other_shapes_keep_the_portable_kernels_op_by_op(changes, kept):
-    assert portable_ops(dataclasses.replace(TOWERS["8b"], **changes)) == EMBEDDING | kept
+    assert portable_ops(dataclasses.replace(TOWERS["8b"], **changes)) == kept
 
 
 def test_a_users_rules_come_before_ours(tmp_path, monkeypatch):

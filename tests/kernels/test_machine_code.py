@@ -4,9 +4,11 @@ import json
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from bench import sass
 from fusedvit.kernels.configs import OPS
@@ -21,24 +23,26 @@ def compiled(*arguments):
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-WAIT, FREE = "BAR.SYNC*1 SYNCS.PHASECHK*1", "BAR.SYNC*1 SYNCS.ARRIVE*1"
+# Instructions in the hot loops that were timed on an H100: as Triton 3.6 and 3.8 compile them, and as later ones do.
+GEMM_LOOPS = {64: (46, 50), 128: (58, 62)}  # by a consumer's rows
+ATTENTION_LOOPS = {(72, False): (124, 145), (72, True): (128, 134), (64, True): (113, 154)}  # by head size and overlap
+WAIT, FREE, DRAIN = "SYNCS.PHASECHK*1", "SYNCS.ARRIVE*1", "WARPGROUP.DEPBAR*1"
 
 
 def timed_loop(tile, head_size):
-    """The order of products, waits and barriers, and the number of instructions, of the loops timed on an H100."""
-    fields = dict(re.findall(r"(\w+)=(\w+)", tile))
+    """Its order of products, waits and turns, and its length."""
+    fields, release = dict(re.findall(r"(\w+)=(\w+)", tile)), int(Version(version("triton")) >= Version("3.9"))
     if tile.startswith("HopperGemm"):
-        rows, columns = int(fields["consumer_rows"]), fields["columns"]
-        return f"{WAIT} HGMMA.64x{columns}x16*{rows // 16} WARPGROUP.DEPBAR*1 {FREE}", 46 if rows == 64 else 57
+        rows = int(fields["consumer_rows"])
+        return f"{WAIT} HGMMA.64x{fields['columns']}x16*{rows // 16} {DRAIN} {FREE}", GEMM_LOOPS[rows][release]
     products = "HGMMA.64x64x16*9 HGMMA.64x16x16*4" if head_size == 72 else "HGMMA.64x64x16*8 HGMMA.64x8x16*4"
-    if fields["overlap"] == "True":
-        ending = f"{WAIT} WARPGROUP.DEPBAR*1 {FREE}"
-        return f"BAR.SYNC*2 {products} BAR.ARV*1 WARPGROUP.DEPBAR*1 {ending}", 128 if head_size == 72 else 113
-    return f"BAR.SYNC*1 {products} BAR.ARV*1 WARPGROUP.DEPBAR*1 {FREE} {WAIT}", 124 if head_size == 72 else 113
+    overlap = fields["overlap"] == "True"
+    ending = f"{WAIT} {DRAIN} {FREE}" if overlap else f"{FREE} {WAIT}"
+    return f"{products} BAR.ARV*1 {DRAIN} {ending}", ATTENTION_LOOPS[head_size, overlap][release]
 
 
 def without_barriers(outline):
-    """Triton's releases differ in how many of their own barriers they add."""
+    """Triton's releases differ in how many barriers of their own they add."""
     return re.sub(r"BAR\.SYNC\*\d+ ?", "", outline)
 
 
@@ -50,12 +54,10 @@ def test_hopper_loops_are_those_that_were_timed(tower, extent):
     codes = compiled(extent, f"--tower={tower}")
     assert {name: code["faults"] for name, code in codes.items() if code["faults"]} == {}
     hopper = {name: code for name, code in codes.items() if code["tile"].startswith("Hopper")}
-    assert {name.split(",")[0] for name in hopper} >= (
-        set(OPS) - {"embed", "embed_bytes"} if extent == "--all" else {"attention"}
-    )
+    assert {name.split(",")[0] for name in hopper} >= (set(OPS) if extent == "--all" else {"attention"})
     for name, code in hopper.items():
         outline, instructions = timed_loop(code["tile"], TOWERS[tower].head_size)
-        assert without_barriers(code["outline"]) == without_barriers(outline), name
+        assert without_barriers(code["outline"]) == outline, name
         scaling = 32 * ("varlen" in name)  # an FMA for each score
         assert sum(code["loop"].values()) <= 1.1 * instructions + scaling, name
 
@@ -76,7 +78,7 @@ def test_portable_tiles_are_clean_on_hopper(tower, dtype):
 @pytest.mark.parametrize("arch", [80, *(pytest.param(arch, marks=slow) for arch in (86, 89, 100, 120))])
 def test_every_kernel_compiles_and_fits(arch):
     codes = compiled("--all", f"--arch={arch}")
-    assert {name.split(",")[0] for name in codes} >= set(OPS) - {"embed_bytes"}
+    assert {name.split(",")[0] for name in codes} >= set(OPS)
     assert all(code["ctas"] >= 1 for code in codes.values())
 
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from bench import launches
-from fusedvit.kernels import libraries, reference, rope, schedule
-from fusedvit.kernels.configs import PortableTile
-from fusedvit.kernels.inputs import Normalization, Pixels, Segments
+from fusedvit.kernels import libraries, reference, rope
+from fusedvit.kernels.inputs import Normalization, Pixels
+from fusedvit.kernels.portable import patchify
 from fusedvit.vit import plan
 from fusedvit.vit.synthetic import TOWERS
 from tests.support import DEVICE, DTYPES, TINY, TOY, make_tower, random_pixels, same_bits, toy, worst_row
@@ -43,6 +44,7 @@ class Both:
         return out.double() * (16 if writes_residual and out.dtype == torch.float16 else 1)
 
     def embed(self):
+        self.fused.run([self.steps["patchify"]])
         return self.run("embed"), self.ops.embed(self.exact.patch_embed.proj, self.exact.pos_embed)
 
     def fc1(self, x, activation):
@@ -145,9 +147,10 @@ def positions_alone(grid, backend):
     tower.patch_embed.proj.weight.zero_()
     tower.patch_embed.proj.bias.zero_()
     batch = patches(tower, [grid])
-    tall = PortableTile(2048, 128, 16)  # fewer programs for the interpreter
-    both = Both(tower, batch, lambda op, tile: tall if op == "embed" and DEVICE.type == "cpu" else tile)
-    x = both.run("embed").float() if backend == "triton" else both.ops.embed(tower.patch_embed.proj, tower.pos_embed)
+    both = Both(tower, batch)
+    with mock.patch.object(patchify, "ROWS", 2048 if DEVICE.type == "cpu" else patchify.ROWS):  # for the interpreter
+        both.fused.run([both.steps["patchify"]] if backend == "triton" else [])
+    x = both.fused.space.residual if backend == "triton" else both.ops.embed(tower.patch_embed.proj, tower.pos_embed)
     picture = x.view(grid[1] // 2, grid[2] // 2, 2, 2, -1).transpose(1, 2).reshape(grid[1], grid[2], -1)
     return picture, tower.pos_embed.weight.view(48, 48, -1)
 
@@ -169,12 +172,12 @@ def test_a_larger_grid_is_bilinear_with_the_tables_corners(backend):
 
 def test_the_plan_covers_every_patch_once_longest_first():
     height, width = np.random.default_rng(0).integers(1, 12, (2, 37)) * 2
-    segments = Segments(height, width, np.ones(37, np.int64))
-    capacity = schedule.Capacity(8192, 40, 128)
-    buffer = torch.from_numpy(schedule.pack(segments, capacity, 16)).to(DEVICE)
-    opened = schedule.locate(buffer, capacity, TOY.geometry)
-    expected = reference.locate(segments, 2).flatten(1)
-    assert torch.equal(opened.positions[: len(expected), :4].cpu().long(), expected)
+    tower = make_tower(dataclasses.replace(TINY, patch_size=1))
+    batch = patches(tower, [[1, *sides] for sides in zip(height, width, strict=True)])
+    both = Both(tower, batch, lambda op, tile: tile._replace(rows=128))
+    both.fused.run([both.steps["patchify"]])
+    expected, opened = reference.locate(batch.segments, 2)[:, 0], both.fused.space.plan
+    assert torch.equal(both.fused.space.position_ids.cpu().long(), expected)
     work = [(n, *entry[:3]) for n, entry in enumerate(opened.work.entries.view(-1, 4)[: opened.header[2]].tolist())]
     assert [length for *_, length, _ in work] == sorted((length for *_, length, _ in work), reverse=True)
     covered = [
@@ -189,5 +192,5 @@ def test_the_gemm_at_k_4304_repeats_bit_for_bit(rows):
     tower = make_tower(dataclasses.replace(TOWERS["8b"], depth=1, deepstack_visual_indexes=()), torch.bfloat16)
     both, results = Both(tower, patches(tower, [[1, rows, rows]])), []
     for _ in range(200):
-        results = [*results[:1], [both.run(op) for op in ("embed", "fc1", "fc2", "fc1")][-1]]
+        results = [*results[:1], [both.embed(), *map(both.run, ["fc1", "fc2", "fc1"])][-1]]
         assert same_bits(results[0], results[-1])

@@ -8,6 +8,7 @@ import torch
 from bench import trained
 from bench.launches import HALF
 from fusedvit.kernels import reference
+from fusedvit.kernels.first_use import relative_error
 from fusedvit.vit import plan
 from fusedvit.vit.synthetic import TOWERS
 from tests.support import (
@@ -20,6 +21,7 @@ from tests.support import (
     launches,
     make_tower,
     random_pixels,
+    stock_embeds,
     stock_twin,
     toy,
     worst_row,
@@ -121,7 +123,7 @@ def on_photograph(tower, side):
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow), torch.bfloat16])
 def test_a_trained_block_on_its_real_outliers(dtype):
     """ViT-base's ninth block. The position table holds its input, which spares the interpreter eight blocks."""
-    whole, seen = trained.tower(trained.MODELS[0]).to(DEVICE), []
+    whole, seen = trained.tower(trained.VIT).to(DEVICE), []
     whole.blocks[8].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
     whole(*on_photograph(whole, 14))
     rows = seen[0][seen[0].abs().amax(1).topk(36).indices]
@@ -137,12 +139,41 @@ def test_a_trained_block_on_its_real_outliers(dtype):
 
 @pytest.mark.slow
 @pytest.mark.network
-@pytest.mark.parametrize(("model", "dtype"), [(trained.MODELS[0], torch.bfloat16), (trained.MODELS[1], torch.float32)])
+@pytest.mark.parametrize(("model", "dtype"), [(trained.VIT, torch.bfloat16), (trained.DINO, torch.float32)])
 def test_a_whole_trained_tower_on_a_photograph(model, dtype):
     source = trained.tower(model)
     tower = make_tower(source.config, dtype, backend="triton")
     tower.load_state_dict(source.state_dict())
     assert_matches_stock(tower, *on_photograph(tower, 8))
+
+
+def share_of_stocks_error(tower, pixels, grid):
+    pixels = pixels.bfloat16()
+    exact, stock = (stock_embeds(stock_twin(tower, dtype), pixels, grid) for dtype in (torch.float32, torch.bfloat16))
+    share = relative_error(tower(pixels, grid).embeds, exact) / relative_error(stock, exact)
+    print(f"{share:.2f} of stock's error")
+    return share
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        pytest.param(toy(depth=27, patch_size=4, deepstack_visual_indexes=(8, 16, 24)), marks=pytest.mark.slow),
+        pytest.param(TOWERS["8b"], marks=pytest.mark.gpu),
+    ],
+)
+def test_a_deep_random_tower_has_at_most_0_6_of_stocks_error(config):
+    tower, grid = make_tower(config, torch.bfloat16, backend="triton"), [[1, 8, 8]]
+    assert share_of_stocks_error(tower, random_pixels(grid, width=config.patch_width), grid) <= 0.6
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_trained_siglip2_has_at_most_0_7_of_stocks_error():
+    source = trained.tower(trained.SIGLIP)
+    tower = make_tower(source.config, torch.bfloat16, backend="triton")
+    tower.load_state_dict(source.state_dict())
+    assert share_of_stocks_error(tower, *on_photograph(tower, 10)) <= 0.7
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import torch
 from bench.launches import HALF
 from fusedvit.kernels import launch
 from fusedvit.vit import graphs as graph_cache
+from fusedvit.vit import plan
 from tests.support import DEVICE, TINY, TINY_WIDTH, launches, make_tower, random_pixels, same_bits
 
 
@@ -20,7 +21,7 @@ class Recorder(contextlib.nullcontext):
 @pytest.fixture(autouse=True)
 def _graphs_anywhere(monkeypatch):
     monkeypatch.setattr(graph_cache, "BUCKETS", (32, 64))
-    monkeypatch.setattr(graph_cache, "ROWS_PER_SEGMENT", 8)
+    monkeypatch.setattr(plan, "TOKENS_PER_SEGMENT", 32)
     if DEVICE.type == "cpu":
         monkeypatch.setattr(graph_cache, "recorder_for", lambda _: Recorder())
 

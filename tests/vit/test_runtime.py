@@ -95,7 +95,7 @@ def host_work(tower, grid):
         return trace
 
     assert tower.backend == "triton"
-    with launches(run=False):
+    with launches(run=DEVICE.type == "cuda"):  # the first-use check needs real launches
         tower(pixels, grid)
     with launches(run=False) as names, Operators() as operators:
         tower(pixels, grid)
@@ -111,7 +111,7 @@ def test_five_launches_a_block_and_pytorch_only_allocates():
     tower = make_tower(dataclasses.replace(TINY, depth=3), backend="triton", graphs=False)
     names, operators, _ = host_work(tower, GRID)
     block, merger = ["qkv", "attention", "proj", "fc1", "fc2"], ["merger_fc1", "merger_fc2"]
-    assert names == ["fold", "locate", "embed", *block, "tap_norm", *merger, *block, *block, "final_norm", *merger]
+    assert names == ["fold", "patchify", "embed", *block, "tap_norm", *merger, *block, *block, "final_norm", *merger]
     allocating = {"empty", "new_empty", "empty_like", "lift_fresh", "is_pinned", "pin_memory", "_pin_memory"}
     upload = ["_to_copy"] if DEVICE.type == "cuda" else []
     assert [name for name in operators if name not in allocating] == upload
@@ -119,7 +119,7 @@ def test_five_launches_a_block_and_pytorch_only_allocates():
 
 def test_host_work_does_not_grow_with_the_number_of_images():
     tower = make_tower(TINY, backend="triton", graphs=False)
-    assert host_work(tower, [[1, 40, 40]]) == host_work(tower, [[1, 2, 2], [1, 2, 4], [2, 4, 2]] * 300)
+    assert host_work(tower, [[1, 100, 100]]) == host_work(tower, [[1, 2, 2], [1, 2, 4], [2, 4, 2]] * 300)
 
 
 def test_the_pytorch_backend_builds_no_mask():
@@ -182,7 +182,8 @@ def test_after_warmup_nothing_compiles_and_nothing_waits(graphs, monkeypatch):
     grids = (torch.randint(1, 30, (50, 2, 3), generator=torch.Generator().manual_seed(0)) * 2).index_fill(
         2, torch.tensor(0), 1
     )
-    inputs = [(random_pixels(grid), grid) for grid in grids]
+    inputs = [(random_pixels(grid), grid) for grid in [*grids, [[40, 2, 4]], [[100, 4, 4]]]]
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: pytest.fail("captured a graph"))
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: pytest.fail(f"compiled {call['repr']}"))
     torch.cuda.set_sync_debug_mode("error")
     try:
