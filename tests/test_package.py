@@ -55,7 +55,7 @@ def test_the_wheel_takes_a_photograph_through_the_kernels_to_a_file(tmp_path):
     assert packaged >= {
         Path("fusedvit", path.relative_to(CHECKOUT))
         for name in ("kernels", "vit", "loader")
-        for path in (CHECKOUT / name).glob("*.py")
+        for path in (CHECKOUT / name).rglob("*.py")
     }
 
     encoder, photo = fusedvit.Encoder(TOY), matplotlib.cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
