@@ -115,7 +115,7 @@ def open_image(file: BinaryIO) -> Image.Image | None:
         if head[4:8] != b"ftyp" or head[8:] not in HEIC_BRANDS:
             return None
     file.seek(0)
-    return require("pi_heif", "HEIC", "heic", "pi-heif-decoder").HeifImageFile(file)  # registering it would be global
+    return require("pillow_heif", "HEIC", "heic", "pillow-heif").HeifImageFile(file)  # registering it would be global
 
 
 def image_pixels(image: Image.Image, allocate: Allocate = new_pixels) -> np.ndarray:

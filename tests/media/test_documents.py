@@ -165,7 +165,7 @@ def test_a_bad_tiff_page_is_named_and_the_rest_go_on():
 
 
 def test_a_phones_heic_is_upright_and_leaves_pillow_unchanged():
-    pytest.importorskip("pi_heif")
+    pytest.importorskip("pillow_heif")
     pixels = seen(HEIC)
     assert pixels.shape == (96, 64, 3)
     assert pixels[16, 48].tolist() == pytest.approx([200, 40, 40], abs=3)
@@ -182,7 +182,7 @@ def test_a_phones_heic_is_upright_and_leaves_pillow_unchanged():
     ("module", "data", "advice"),
     [
         ("pypdfium2", b"%PDF-1.7", "pdf extra: pip install pypdfium2"),
-        ("pi_heif", HEIC, "heic extra: pip install pi-heif-decoder"),
+        ("pillow_heif", HEIC, "heic extra: pip install pillow-heif"),
         ("pyarrow.parquet", b"PAR1", "parquet extra: pip install pyarrow"),
     ],
     ids=["pdf", "heic", "parquet"],
