@@ -24,6 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import torch
 
 from bench import launches, machine, timing
+from fusedvit.errors import BackendError
 from fusedvit.kernels import configs, first_use, platforms
 from fusedvit.kernels.configs import HopperAttention, HopperGemm, PortableTile, Rule, Tile
 from fusedvit.vit import self_check
@@ -95,11 +96,19 @@ class Tuner:
         batch = sample(self.model.config, launches.PATCHES, sizes, self.backend.device)
         return batch._replace(pixels=batch.pixels.to(self.backend.device, DTYPE))
 
-    def bits(self, op: str, tile: Tile) -> int:
-        """A hash of the result with this tile, once that has passed the check."""
-        batch, tiles = self.batch(self_check.SIZES), {**self.checked.tiles(1), op: tile}
+    def faults(self, op: str, tile: Tile) -> list[str]:
         self.checked.refresh()
-        self_check.verify(self.shallow, self.checked, batch, tiles)
+        try:
+            self_check.verify(
+                self.shallow, self.checked, self.batch(self_check.SIZES), {**self.checked.tiles(1), op: tile}
+            )
+        except BackendError as error:
+            return [str(error)]
+        return []
+
+    def bits(self, op: str, tile: Tile) -> int:
+        """A hash of the result with this tile."""
+        batch, tiles = self.batch(self_check.SIZES), {**self.checked.tiles(1), op: tile}
         return hash(self.checked.run(batch, tiles=tiles)[1].view(torch.int16).cpu().numpy().tobytes())
 
     def times(self, op: str, tiles: list[Tile], sizes: list[tuple[int, int]]) -> list[float]:
@@ -172,7 +181,7 @@ def main() -> None:
         for (tower, op), group in itertools.groupby(screened, lambda pair: pair[0][:2]):
             if time.monotonic() > deadline:
                 sys.exit(f"out of time at {op}")
-            faults = {job[2]: found for job, found in group}
+            faults = {job[2]: found or tuners[tower].faults(op, job[2]) for job, found in group}
             for tile in filter(faults.get, faults):
                 print(json.dumps({"op": op, "tower": tower, "tile": tile, "dropped": faults[tile]}))
             if sound := [tile for tile in faults if not faults[tile]]:

@@ -65,7 +65,7 @@ def test_the_wheel_takes_a_photograph_through_the_kernels_to_a_file(tmp_path):
         "--model",
         tmp_path / "model",
         "-o",
-        tmp_path,
+        tmp_path / "out",
         "--backend=triton",
         "--dtype=float32",
         "--min-pixels=1024",
@@ -74,4 +74,4 @@ def test_the_wheel_takes_a_photograph_through_the_kernels_to_a_file(tmp_path):
     subprocess.run([sys.executable, "-m", "fusedvit", "encode", photo, *options], cwd=site, check=True)
     with torch.no_grad():
         expected = encoder.encode(photo, min_pixels=1024, max_pixels=20_000).embeds
-    assert worst_row(fusedvit.read_embeddings(tmp_path / "grace_hopper.jpg.safetensors").embeds, expected) < 5e-5
+    assert worst_row(fusedvit.read_embeddings(tmp_path / "out/grace_hopper.jpg.safetensors").embeds, expected) < 5e-5

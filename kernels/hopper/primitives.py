@@ -52,7 +52,7 @@ def bounded(first: tl.tensor, length: tl.tensor, row: tl.tensor, column: tl.tens
 
 
 @gluon.constexpr_function
-def mma_layout(columns: int) -> Any:
+def mma_layout(columns: int) -> Value:
     return gl.NVMMADistributedLayout(version=[3, 0], warps_per_cta=[4, 1], instr_shape=[16, columns, 16])
 
 

@@ -11,20 +11,15 @@ import torch
 from fusedvit.vit import runtime
 from tests.support import (
     TINY,
-    TINY_WIDTH,
     assert_matches_stock,
     launches,
     make_tower,
-    random_pixels,
     same_bits,
     stock_embeds,
     stock_twin,
     worst_row,
 )
-
-BOTH = pytest.mark.parametrize("backend", ["triton", "torch"])
-GRID = [[1, 4, 4]]
-PIXELS = random_pixels(GRID, width=TINY_WIDTH)
+from tests.vit.tiny import BOTH, GRID, PIXELS
 
 
 @BOTH

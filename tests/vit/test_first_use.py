@@ -13,16 +13,13 @@ from fusedvit.vit.kernel_backend import KernelBackend
 from tests.support import (
     DEVICE,
     TINY,
-    TINY_WIDTH,
     assert_matches_stock,
     launches,
     make_tower,
-    random_pixels,
 )
+from tests.vit.tiny import GRID, PIXELS
 
-GRID = [[1, 4, 4]]
 FAMILIES = len(platforms.target_of(DEVICE).families(torch.bfloat16))
-PIXELS = random_pixels(GRID, width=TINY_WIDTH)
 
 
 @pytest.fixture

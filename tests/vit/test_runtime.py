@@ -21,10 +21,7 @@ from tests.support import (
     toy,
     worst_row,
 )
-
-BOTH = pytest.mark.parametrize("backend", ["triton", "torch"])
-GRID = [[1, 4, 4]]
-PIXELS = random_pixels(GRID, width=TINY_WIDTH)
+from tests.vit.tiny import BOTH, GRID, PIXELS
 
 
 def tiny_pixels(grid, seed=0):
