@@ -82,7 +82,13 @@ def _first(tower: str, action: str) -> float:
         return timing.milliseconds(encoder.warmup if action == "warmup" else lambda: encoder.encode(path)) / 1e3
 
 
-SECTIONS = {"latency": latency, "launching": launching, "cold": cold}
+def stand_in(setup: Setup) -> Iterator[list[Row]]:
+    from bench.stand_in import measure
+
+    return measure(setup)
+
+
+SECTIONS = {"latency": latency, "launching": launching, "cold": cold, "stand_in": stand_in}
 
 if __name__ == "__main__":
     print(_first(*sys.argv[1:]))

@@ -1,11 +1,12 @@
 """Compile the product's launches for a GPU that need not be present, and read the machine code."""
 
 import collections
+import contextlib
 import dataclasses
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import triton
@@ -67,7 +68,7 @@ class Code:
         return [fault for fault, present in found.items() if present]
 
 
-class _AbsentGpu:
+class AbsentGpu:
     """All that Triton asks of a driver in order to compile."""
 
     def __init__(self, arch: int) -> None:
@@ -83,16 +84,21 @@ class _AbsentGpu:
         return GPUTarget("cuda", self.arch, 32)
 
 
+@contextlib.contextmanager
+def active(driver: AbsentGpu) -> Iterator[None]:
+    previous = triton.runtime.driver._active
+    triton.runtime.driver.set_active(driver)
+    try:
+        yield
+    finally:
+        triton.runtime.driver.set_active(previous)
+
+
 def compile_launches(launches: Callable[[], object], arch: int, only: Collection[str] | None = None) -> list[tuple]:
     """(op, Triton's compiled kernel) for each launch that the function makes, or `only` these ops'. Nothing runs."""
-    driver = triton.runtime.driver
-    previous = driver._active
-    driver.set_active(_AbsentGpu(arch))
-    try:
+    with active(AbsentGpu(arch)):
         chosen = [call for call in record(launches) if not only or call[0].name in only]
         return [(launcher.name, launcher.compile(args)) for launcher, args in chosen]
-    finally:
-        driver.set_active(previous)
 
 
 def read(compiled: Any) -> Code:

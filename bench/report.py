@@ -19,6 +19,7 @@ TITLES = {
     "files": "From a JPEG file to embeddings",
     "latency": "A small call, beside the device's own time for it",
     "launching": "The host's time to launch a pass without a graph, beside the device's",
+    "stand_in": "The host's time, beside a stand-in for the device",
     "cold": "From an empty Triton cache",
 }
 FORMATS = {
