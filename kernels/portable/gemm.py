@@ -57,7 +57,7 @@ def gemm_kernel(
         else:
             y += per_column(bias, off_n, N, BN)
         if EPILOGUE == "qkv":
-            qkv.write(y, rows, rotary, out[0], out[1], tile, N, K, HEAD_LAYOUT, BN)
+            qkv.write(y, rotary, out[0], out[1], tile, N, HEAD_LAYOUT, BN)
         elif EPILOGUE == "residual":
             residual.write(y, out, scaled, moments, gamma, tile, N, BM, BN)
         else:

@@ -53,20 +53,25 @@ def _store_part(
 
 @triton.jit
 def write(
-    y: tl.tensor, rows: tl.tensor, rotary: tl.tuple, main: tl.tuple, tail: Value,
-    tile: tl.tuple, N: tl.constexpr, K: tl.constexpr, L: tl.constexpr, BN: tl.constexpr,
+    y: tl.tensor, rotary: tl.tuple, main: tl.tuple, tail: Value,
+    tile: tl.tuple, N: tl.constexpr, L: tl.constexpr, BN: tl.constexpr,
 ) -> None:  # fmt: skip
     DTYPE: tl.constexpr = main[0].dtype.element_ty
     TAILS_START: tl.constexpr = (3 * L.heads * L.main_block + BN - 1) // BN * BN
     off_m, off_n, num_rows = tile
-    order, inv_freq, position_ids = rotary
-    pairs, ids = off_n // 2 + tl.arange(0, BN // 2), position_ids + 2 * rows
-    position = tl.load(ids).to(tl.float32)[:, None], tl.load(ids + 1).to(tl.float32)[:, None]
+    _order, inv_freq, position_ids = rotary
+    pairs, rows = off_n // 2 + tl.arange(0, BN // 2), tl.arange(0, y.shape[0])
+    ids, inside = position_ids + 2 * off_m + 2 * rows, rows < num_rows - off_m
+    position = tl.load(ids, inside, 0).to(tl.float32)[:, None], tl.load(ids + 1, inside, 0).to(tl.float32)[:, None]
     frequencies = tl.load(inv_freq + pairs)[None, :], tl.load(inv_freq + N // 2 + pairs)[None, :]
-    cos, sin = rope_cos_sin(position, frequencies, DTYPE)
-    scale = tl.where(tl.load(order + 2 * pairs) < K, L.q_scale, 1.0)[None, :]
-    first, second = tl.split(tl.reshape(y, (y.shape[0], BN // 2, 2)))
-    y = rounded(rotate(first * scale, second * scale, cos, sin), DTYPE)
+    queries_end = tl.where(off_n < TAILS_START, L.heads * L.main_block, TAILS_START + L.heads * L.tail_block)
+    scale = tl.where(2 * pairs < queries_end, L.q_scale, 1.0)[None, :]
+    keys_end = tl.where(off_n < TAILS_START, 2 * L.heads * L.main_block, TAILS_START + 2 * L.heads * L.tail_block)
+    if off_n < keys_end:  # a tile of v alone does not turn
+        cos, sin = rope_cos_sin(position, frequencies, DTYPE)
+        first, second = tl.split(tl.reshape(y, (y.shape[0], BN // 2, 2)))
+        y = rotate(first, second, cos * scale, sin * scale)
+    y = rounded(y, DTYPE)
     if off_n < TAILS_START:
         _store_part(main, y, off_m, off_n, num_rows, 3 * L.heads, L.main, L.main_block, False)
     elif L.tail > 0:

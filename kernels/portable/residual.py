@@ -31,10 +31,6 @@ def write(
 ) -> None:  # fmt: skip
     tl.static_assert(BN == MOMENT_COLUMNS)
     off_m, off_n, num_rows = tile
-    where = window(tile, HIDDEN, HIDDEN, BM, BN)
-    store_tile(residual, where, x * (1.0 / unit(gamma.dtype.element_ty)))
-    store_tile(scaled, where, x * (per_column(gamma, off_n, HIDDEN, BN) * (1.0 / _gamma_scale(gamma, HIDDEN))))
-
     if HIDDEN % BN == 0:
         mean, squares = row_moments(x, None, BN)
     else:
@@ -43,6 +39,10 @@ def write(
     moments += (rows * ((HIDDEN + BN - 1) // BN) + off_n // BN) * 2
     tl.store(moments, mean, rows < num_rows)
     tl.store(moments + 1, squares, rows < num_rows)
+
+    where = window(tile, HIDDEN, HIDDEN, BM, BN)
+    store_tile(residual, where, x * (1.0 / unit(gamma.dtype.element_ty)))
+    store_tile(scaled, where, x * (per_column(gamma, off_n, HIDDEN, BN) * (1.0 / _gamma_scale(gamma, HIDDEN))))
 
 
 @triton.jit
