@@ -24,17 +24,17 @@ from fusedvit.kernels.launch import compile_in_parallel
 from fusedvit.vit import graphs
 from fusedvit.vit.synthetic import TOWERS
 
-# The device's time for a pass on an H100, from results/h100-prototype.json: a thumbnail, and 8,160 patches.
-DEVICE_MS = {"8b": (2.86, 28.4), "2b": (2.13, 21.5)}
+# The prototype kernels' times for the 8B tower on an H100: the fold, and the rest of a pass of 784 and of 8,160 patches.
+FOLD_MS, THUMBNAIL_MS, LARGE_MS = 0.19, 2.67, 28.25
 NOTE = "STAND-IN: no GPU"
 
 
 class Device(machine.AbsentGpu, contextlib.nullcontext):
-    """Triton's driver, and the recorder of graphs. A replay keeps it busy for `replay_ms`."""
+    """Triton's driver, and the recorder of graphs. A fold and a replay keep it busy, one after the other."""
 
-    def __init__(self, replay_ms: float) -> None:
+    def __init__(self) -> None:
         super().__init__(90)
-        self.utils, self.enter_result, self._replay_ms, self._busy_until = self, None, replay_ms, 0.0
+        self.utils, self.enter_result, self._busy_until = self, None, 0.0
 
     def get_active_torch_device(self) -> torch.device:
         return torch.device("cpu")
@@ -48,14 +48,14 @@ class Device(machine.AbsentGpu, contextlib.nullcontext):
     def unload_module(self, module: object) -> None:
         pass
 
-    def launcher_cls(self, *_: object) -> Callable[..., None]:
-        return lambda *_: None
+    def launcher_cls(self, _source: object, metadata: Any) -> Callable[..., None]:
+        return functools.partial(self._work, FOLD_MS) if metadata.name == "fold_kernel" else lambda *_: None
 
     def capture(self, _launches: object) -> Callable[[], None]:
-        def replay() -> None:
-            self._busy_until = time.perf_counter() + self._replay_ms / 1e3
+        return functools.partial(self._work, THUMBNAIL_MS)
 
-        return replay
+    def _work(self, milliseconds: float, *_: object) -> None:
+        self._busy_until = max(self._busy_until, time.perf_counter()) + milliseconds / 1e3
 
     def finish(self, call: timing.Call) -> None:
         call()
@@ -64,8 +64,8 @@ class Device(machine.AbsentGpu, contextlib.nullcontext):
 
 
 @contextlib.contextmanager
-def _standing_in(replay_ms: float) -> Iterator[Device]:
-    device = Device(replay_ms)
+def _standing_in() -> Iterator[Device]:
+    device = Device()
     with (
         machine.active(device),
         mock.patch.object(graphs, "recorder_for", return_value=device),
@@ -76,9 +76,8 @@ def _standing_in(replay_ms: float) -> Iterator[Device]:
 
 
 def measure(setup: Setup) -> Iterator[list[Row]]:
-    if setup.device.type == "cuda" or triton.knobs.runtime.interpret or setup.tower not in DEVICE_MS:
+    if setup.device.type == "cuda" or triton.knobs.runtime.interpret or setup.tower != "8b":
         return
-    small, large = DEVICE_MS[setup.tower]
     tower = peers.sharing_weights(setup.encoder, backend="triton").bfloat16()
     engines = {
         OURS: tower,
@@ -90,7 +89,7 @@ def measure(setup: Setup) -> Iterator[list[Row]]:
         pixels = torch.empty(height * width, tower.config.patch_width, dtype=tower.dtype)
         return functools.partial(engine, pixels, grid_thw=torch.tensor([(1, height, width)]))
 
-    with _standing_in(small) as device, tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
+    with _standing_in() as device, tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         triton.knobs.cache.dir, rows = cache, []
         passes = launches.passes(launches.absent(TOWERS[setup.tower], tower.dtype, 90))
         everything = [run for name, run in passes.items() if "varlen" not in name]
@@ -103,10 +102,22 @@ def measure(setup: Setup) -> Iterator[list[Row]]:
         for name, times in timing.interleave(calls, 100 * setup.rounds).items():
             row = timing.summary(times[1:])
             rows.append(
-                {"workload": "thumbnail", "engine": name, **row, "host_ms": row["median_ms"] - small, "note": NOTE}
+                {
+                    "workload": "thumbnail",
+                    "engine": name,
+                    **row,
+                    "host_ms": row["median_ms"] - THUMBNAIL_MS - FOLD_MS * (name != "frozen"),
+                    "note": NOTE,
+                }
             )
         host = timing.summary(timing.interleave({0: call(tower, 82, 100)}, 10 * setup.rounds)[0])["median_ms"]
         rows.append(
-            {"workload": "8,200 patches", "engine": OURS, "median_ms": max(host, large), "host_ms": host, "note": NOTE}
+            {
+                "workload": "8,200 patches",
+                "engine": OURS,
+                "median_ms": max(host, FOLD_MS + LARGE_MS),
+                "host_ms": host,
+                "note": NOTE,
+            }
         )
     yield rows
