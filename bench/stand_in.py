@@ -24,7 +24,7 @@ from fusedvit.kernels.launch import compile_in_parallel
 from fusedvit.vit import graphs
 from fusedvit.vit.synthetic import TOWERS
 
-# The prototype kernels' times for the 8B tower on an H100: the fold, and the rest of a pass of 784 and of 8,160 patches.
+# The prototype's times for the 8B tower on an H100: the fold, and the rest of a pass of 784 and of 8,160 patches.
 FOLD_MS, THUMBNAIL_MS, LARGE_MS = 0.19, 2.67, 28.25
 NOTE = "STAND-IN: no GPU"
 
