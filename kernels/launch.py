@@ -75,7 +75,11 @@ def record(launches: Callable[[], object]) -> list[tuple[Launcher, tuple]]:
 
 
 def compile_in_parallel(launches: Callable[[], object], device: torch.device) -> None:
-    """Compile and load all that the function would launch, on as many threads as there are cores."""
+    """Compile and load all that the function would launch, on as many threads as there are cores.
+
+    Errors are left to the launch, which compiles again on its own thread. A real fault shows there, and one that only
+    threads provoke, as in Python 3.11.7's `ast.parse`, costs no kernel.
+    """
     distinct = {(launcher.name, str(launcher.keywords)): (launcher, args) for launcher, args in record(launches)}
     if INTERPRETED:
         return
@@ -92,8 +96,6 @@ def compile_in_parallel(launches: Callable[[], object], device: torch.device) ->
         futures = [pool.submit(load, *call) for call in slowest_first]
         if wait(futures, QUIET_SECONDS).not_done:
             logger.warning("fusedvit: compiling kernels; Triton's cache keeps them for later runs")
-        for future in futures:
-            future.result()
 
 
 def cdiv(a: int, b: int) -> int:
