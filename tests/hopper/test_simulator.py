@@ -13,6 +13,7 @@ from fusedvit.kernels.configs import HopperAttention, HopperGemm
 from tests import ptxsim
 from tests.hopper import test_gemm
 from tests.kernels import attending
+from tests.ptxsim.parse import BUILDERS
 from tests.support import DEVICE
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="these kernels would hang a GPU")
@@ -65,6 +66,8 @@ def test_a_planted_mistake_is_caught(file, right, wrong, run, fault, reseed, tmp
             assert source.count(right) == 1
             source = source.replace(right, wrong)
         path.write_text(source)
+    if "fence" in right:  # Triton 3.9 puts the fence back, so it is also taken out of the PTX
+        monkeypatch.setitem(BUILDERS, "fence.proxy.async", BUILDERS["fence"])
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     kernels = [importlib.import_module(f"{package}.{name}") for name in ("gemm", "attention")]
     for module in (fused, attending):
