@@ -23,22 +23,27 @@ def compiled(*arguments):
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
 
 
-# Instructions in the hot loops that were timed on an H100: as Triton 3.6 and 3.8 compile them, and as later ones do.
-GEMM_LOOPS = {64: (46, 50), 128: (58, 62)}  # by a consumer's rows
-ATTENTION_LOOPS = {(72, False): (124, 145), (72, True): (128, 134), (64, True): (113, 154)}  # by head size and overlap
+# Instructions in the hot loops that were timed on an H100, as Triton 3.6, 3.8 and 3.9 compile them.
+RELEASE = sum(Version(version("triton")) >= Version(release) for release in ("3.7", "3.9"))
+GEMM_LOOPS = {64: (46, 46, 50), 128: (58, 58, 62)}  # by a consumer's rows
+ATTENTION_LOOPS = {  # by head size and overlap
+    (72, False): (124, 121, 145),
+    (72, True): (128, 127, 134),
+    (64, True): (113, 137, 154),
+}
 WAIT, FREE, DRAIN = "SYNCS.PHASECHK*1", "SYNCS.ARRIVE*1", "WARPGROUP.DEPBAR*1"
 
 
 def timed_loop(tile, head_size):
     """Its order of products, waits and turns, and its length."""
-    fields, release = dict(re.findall(r"(\w+)=(\w+)", tile)), int(Version(version("triton")) >= Version("3.9"))
+    fields = dict(re.findall(r"(\w+)=(\w+)", tile))
     if tile.startswith("HopperGemm"):
         rows = int(fields["consumer_rows"])
-        return f"{WAIT} HGMMA.64x{fields['columns']}x16*{rows // 16} {DRAIN} {FREE}", GEMM_LOOPS[rows][release]
+        return f"{WAIT} HGMMA.64x{fields['columns']}x16*{rows // 16} {DRAIN} {FREE}", GEMM_LOOPS[rows][RELEASE]
     products = "HGMMA.64x64x16*9 HGMMA.64x16x16*4" if head_size == 72 else "HGMMA.64x64x16*8 HGMMA.64x8x16*4"
     overlap = fields["overlap"] == "True"
     ending = f"{WAIT} {DRAIN} {FREE}" if overlap else f"{FREE} {WAIT}"
-    return f"{products} BAR.ARV*1 {DRAIN} {ending}", ATTENTION_LOOPS[head_size, overlap][release]
+    return f"{products} BAR.ARV*1 {DRAIN} {ending}", ATTENTION_LOOPS[head_size, overlap][RELEASE]
 
 
 def without_barriers(outline):
