@@ -19,8 +19,6 @@ from fusedvit.vit.options import Options
 from fusedvit.vit.plan import Batch, chunks
 from fusedvit.vit.trace import Tracer
 
-PAGEABLE_BYTES = 64 << 10  # CUDA uploads so much from ordinary memory without waiting for the device
-
 
 class KernelBackend:
     """Every call redoes what is derived from the weights' values. If `frozen`, only a call that finds it `stale`."""
@@ -109,10 +107,10 @@ class KernelBackend:
     def plan(self, segments: Segments, capacity: schedule.Capacity) -> Tensor:
         """On the host, ready for an upload that does not wait for the device."""
         packed = schedule.pack(segments, capacity, self.geometry.patch_size)
+        plan = torch.from_numpy(packed).pin_memory() if self.device.type == "cuda" else torch.from_numpy(packed)
         if platforms.is_capturing(self.device):  # the caller's own graph will copy from it on every replay
-            return self._captured_plans.setdefault(packed.tobytes(), torch.from_numpy(packed).pin_memory())
-        plan = torch.from_numpy(packed)
-        return plan.pin_memory() if packed.nbytes > PAGEABLE_BYTES and self.device.type == "cuda" else plan
+            return self._captured_plans.setdefault(packed.tobytes(), plan)
+        return plan
 
     def can_take(self, op: str, tile: configs.Tile) -> bool:
         if tile.family != HOPPER:

@@ -1,9 +1,9 @@
 """The first-use check of a tower's kernels: its first blocks and its mergers, on its own weights, against PyTorch."""
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 
-import torch
 from torch import nn
 
 from fusedvit.kernels import first_use, libraries, platforms
@@ -22,11 +22,8 @@ SIZES = [(7, 9), (17, 15)]  # of the images, in output rows
 
 def shallow(model: VisionModel) -> VisionModel:
     """Two blocks and one tap of the model, with the very same layers. It launches every kernel that the model does."""
-    config = model.config
-    taps = (0,) if config.deepstack_visual_indexes else ()
-    with torch.device("meta"):
-        part = VisionModel(dataclasses.replace(config, depth=1, deepstack_visual_indexes=taps))
-    part.patch_embed, part.pos_embed, part.merger = model.patch_embed, model.pos_embed, model.merger
+    part, taps = copy.copy(model), (0,) if model.config.deepstack_visual_indexes else ()
+    part._modules, part.config = dict(model._modules), dataclasses.replace(model.config, deepstack_visual_indexes=taps)
     part.blocks = nn.ModuleList(list(model.blocks)[:2])
     part.deepstack_merger_list = nn.ModuleList(list(model.deepstack_merger_list)[:1])
     return part

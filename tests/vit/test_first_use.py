@@ -78,10 +78,11 @@ def test_the_check_allows_for_the_dtypes_own_error():
 
 @pytest.mark.usefixtures("checked")
 def test_sound_kernels_are_checked_once():
-    tower = make_tower(TINY, torch.bfloat16, graphs=False)
+    tower = make_tower(dataclasses.replace(TINY, depth=3), torch.bfloat16, graphs=False)
     with launches() as names:
         tower(PIXELS, GRID)
         tower(PIXELS, GRID)
+    assert names.count("fc1") == 2 + 2 * 3  # the check takes two blocks, and leaves the tower whole
     assert names.count("embed") == 1 + 2
 
 
