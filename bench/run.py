@@ -56,7 +56,7 @@ def describe(device: torch.device, options: argparse.Namespace) -> dict[str, Any
     return {
         "gpu": gpu,
         "device": gpu or f"{platform.machine()} CPU, {torch.get_num_threads()} threads",
-        "commit": git.stdout.strip() or os.environ.get("FUSEDVIT_COMMIT", "unknown"),
+        "commit": os.environ.get("FUSEDVIT_COMMIT") or git.stdout.strip() or "unknown",
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
         "dtype": options.dtype,
         "interpreted": os.environ.get("TRITON_INTERPRET") == "1",
