@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedvit.kernels.configs import COLUMNS
 from fusedvit.kernels.heads import Split, block_width
 from fusedvit.kernels.inputs import Geometry
 from fusedvit.kernels.reference import inv_freq
-
-TILE_COLUMNS = 128  # the main parts, and the tails, are padded to whole tiles
 
 
 class Columns(NamedTuple):
@@ -39,7 +38,7 @@ def columns(geometry: Geometry, device: torch.device) -> Columns:
         parts = []
         for part in values.split_with_sizes(Split.of(size), dim=-1):
             part = F.pad(part, (0, block_width(part.shape[-1], 2) - part.shape[-1])).flatten(-3)
-            parts.append(F.pad(part, (0, -part.shape[-1] % TILE_COLUMNS)))
+            parts.append(F.pad(part, (0, -part.shape[-1] % COLUMNS)))  # to whole tiles
         return torch.cat(parts, dim=-1)
 
     return Columns(arrange(rows).to(device, torch.int32), arrange(angles)[:, ::2].contiguous().to(device))

@@ -41,7 +41,7 @@ class Workspace:
         self._relay_sums = self.moments.new_empty(4)
 
         # The patches, attention, the MLP and the mergers take turns in the same scratch memory.
-        self._second = cdiv(rows * width, ROW_ALIGNMENT) * ROW_ALIGNMENT
+        self._second = _padded(rows * width)
         heads = packed_size(3 * geometry.heads, rows, geometry.head_size)
         patch_width = geometry.channels * geometry.patch_frames * geometry.patch_size**2
         self._scratch = self.hidden.new_empty(max(self._second + heads, rows * _padded(max(mlp_width, patch_width))))
