@@ -28,6 +28,7 @@ from click.testing import CliRunner
 from PIL import Image
 
 import fusedvit
+from bench import timing
 from fusedvit import cli, media
 from fusedvit.corpus import atomic
 from fusedvit.corpus.job import batch_budget
@@ -116,22 +117,24 @@ def scaling(work: Path, files: list[int], pages: list[int]) -> list[dict[str, An
     ]
 
 
-def against_bare_encoder(tower: str, files: int, folder: Path) -> list[dict[str, Any]]:
+def against_bare_encoder(tower: str, files: int, folder: Path | None, **engine: str) -> list[dict[str, Any]]:
     """`fusedvit encode` on JPEGs of 640 x 480, against the encoder alone and the file system alone.
 
     All is written in `folder`, and deleted. The command runs twice in this process, so start-up leaves out Python's
     imports. The second run reuses the memory that the first one freed, which a virtual machine may serve much faster.
+    `engine` has options of both `load` and the command.
     """
     with tempfile.TemporaryDirectory(dir=folder) as name:
         work, chance = Path(name), np.random.default_rng(0)
         model, distinct = save_tower(tower, work / "model"), [jpeg(chance, 640, 480) for _ in range(min(files, 64))]
-        bare, size = bare_rate(model, distinct, max(1, files // 2))
+        bare, size = bare_rate(fusedvit.load(model, **engine), distinct, max(1, files // 2))  # type: ignore[arg-type]
         files = min(files, shutil.disk_usage(work).free * 2 // 3 // size)
         pictures = save_pictures(work / "in", islice(cycle(distinct), files))
-        first = command_rate(pictures, model, work / "out", bare)
+        options = [str(pictures), f"--model={model}", *(f"--{name}={value}" for name, value in engine.items())]
+        first = command_rate(options, work / "out", bare)
         writes = write_rate(work / "out", size, max(1, files // 5))
         shutil.rmtree(work / "out")
-        second = command_rate(pictures, model, work / "out", bare)
+        second = command_rate(options, work / "out", bare)
     engines: dict[str, dict[str, Any]] = {
         "bare encoder": {"files_per_second": round(bare, 1), "note": "decoded beforehand, nothing written"},
         "fusedvit encode": first,
@@ -142,9 +145,9 @@ def against_bare_encoder(tower: str, files: int, folder: Path) -> list[dict[str,
     return [{**workload, "engine": engine, **row} for engine, row in engines.items()]
 
 
-def bare_rate(model: Path, distinct: list[bytes], files: int) -> tuple[float, int]:
+def bare_rate(encoder: fusedvit.Encoder, distinct: list[bytes], files: int) -> tuple[float, int]:
     """Files a second in the command's own batches, and the bytes of one output."""
-    encoder = fusedvit.load(model).freeze()
+    encoder.freeze()
     prepared = [
         media.prepare_image(data, encoder.preprocessing, pin=encoder.device.type == "cuda") for data in distinct
     ]
@@ -153,14 +156,14 @@ def bare_rate(model: Path, distinct: list[bytes], files: int) -> tuple[float, in
         start = time.perf_counter()
         for batch in timed:
             output = media.encode_prepared(encoder, batch)
-        output.embeds[0, 0].item()  # wait for the device
+        timing.synchronize()
     return files / (time.perf_counter() - start), output.embeds.nbytes // len(batch)
 
 
-def command_rate(pictures: Path, model: Path, output: Path, bare: float) -> dict[str, Any]:
+def command_rate(options: list[str], output: Path, bare: float) -> dict[str, Any]:
     """By the outputs' own times: start-up is until the first, and the steady rate is over the last nine tenths."""
     start = time.time()
-    run = CliRunner().invoke(cli.main, ["encode", str(pictures), "--model", str(model), "-o", str(output)])
+    run = CliRunner().invoke(cli.main, ["encode", *options, "-o", str(output)])
     if run.exit_code:
         raise RuntimeError(run.output) from run.exception
     times = sorted(path.stat().st_mtime for path in output.glob("*.safetensors"))

@@ -1,5 +1,6 @@
 """The host's share: of a small call, of a pass without a graph, and of a cold start."""
 
+import contextlib
 import functools
 import json
 import os
@@ -23,7 +24,7 @@ GRAPHLESS = {"8,200 patches": [(1, 82, 100)], "200 x 64 patches": [(1, 8, 8)] * 
 
 def latency(setup: Setup) -> Iterator[list[Row]]:
     """A thumbnail by the wall clock, from an idle device. `host_ms` is that less the device's work, replayed bare."""
-    if setup.device.type != "cuda":
+    if not setup.has_device:
         return
     tower, grid = setup.encoder, torch.tensor([(1, 28, 28)])
     pixels = setup.batch(grid.tolist()).pixels.data
@@ -45,7 +46,7 @@ def latency(setup: Setup) -> Iterator[list[Row]]:
 
 def launching(setup: Setup) -> Iterator[list[Row]]:
     """Batches that no graph serves. `host_ms` is the time until the call returns, which the whole call's must hide."""
-    if setup.device.type != "cuda":
+    if not setup.has_device:
         return
     for workload, sizes in GRAPHLESS.items():
         call = functools.partial(setup.encoder, setup.batch(sizes).pixels.data, torch.tensor(sizes))
@@ -63,32 +64,34 @@ def launching(setup: Setup) -> Iterator[list[Row]]:
 
 def cold(setup: Setup) -> Iterator[list[Row]]:
     """The first `encode` of a photograph, and `warmup()`, each in a new process: with an empty cache, and again."""
-    if setup.device.type != "cuda":
+    if not setup.has_device:
         return
     for action in ("encode", "warmup"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("empty cache", "warm cache")[: 1 + (action == "warmup")]:
-                command = [sys.executable, "-m", "bench.host_time", setup.tower, action]
+                command = [sys.executable, "-m", "bench.host_time", setup.tower, action, *["stand-in"] * setup.stand_in]
                 where = {"cwd": Path(__file__).parents[1], "env": os.environ | {"TRITON_CACHE_DIR": cache}}
                 seconds = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, **where).stdout)  # type: ignore[call-overload]
                 note = f"{len(os.sched_getaffinity(0))} cores"
                 yield [{"workload": f"{action}, {state}", "engine": OURS, "median_ms": 1e3 * seconds, "note": note}]
 
 
-def _first(tower: str, action: str) -> float:
+def device_for(tower: str, stand_in: bool) -> contextlib.AbstractContextManager:
+    if not stand_in:
+        return contextlib.nullcontext()
+    from bench.stand_in import standing_in  # needs Triton
+
+    return standing_in(tower)
+
+
+def _first(tower: str, action: str, stand_in: str = "") -> float:
     encoder = Setup(tower, {}, [], "triton", timing.default_device(), torch.bfloat16, 1, 0).encoder
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, device_for(tower, bool(stand_in)):
         preprocess.photograph(path := Path(folder, "photo.jpg"), 1024, 1024)
         return timing.milliseconds(encoder.warmup if action == "warmup" else lambda: encoder.encode(path)) / 1e3
 
 
-def stand_in(setup: Setup) -> Iterator[list[Row]]:
-    from bench.stand_in import measure
-
-    return measure(setup)
-
-
-SECTIONS = {"latency": latency, "launching": launching, "cold": cold, "stand_in": stand_in}
+SECTIONS = {"latency": latency, "launching": launching, "cold": cold}
 
 if __name__ == "__main__":
     print(_first(*sys.argv[1:]))

@@ -19,7 +19,6 @@ TITLES = {
     "files": "From a JPEG file to embeddings",
     "latency": "A small call, beside the device's own time for it",
     "launching": "The host's time to launch a pass without a graph, beside the device's",
-    "stand_in": "The host's time, beside a stand-in for the device",
     "cold": "From an empty Triton cache",
 }
 FORMATS = {
@@ -141,7 +140,9 @@ def text(result: Row) -> str:
         f"{result['device']}, {result['dtype']}; {versions}; commit {result['commit']}.\n"
         f"Matrix ceiling: {result['ceiling_tflops']:.3g} TFLOP/s. Error is relative to transformers in fp32."
     ]
-    if not result["gpu"]:
+    if result.get("stand_in"):
+        parts.append("STAND-IN: no GPU was present. The host's times are measured, and the device's are played back.")
+    elif not result["gpu"]:
         parts.append("No GPU was present. These are CPU times, and say nothing of the kernels' speed.")
     if result.get("interpreted"):
         parts.append("Triton's interpreter was on: every time of a kernel below is the interpreter's.")

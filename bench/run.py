@@ -11,7 +11,6 @@ import platform
 import re
 import subprocess
 import sys
-import tempfile
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -27,10 +26,12 @@ from fusedvit.vit.synthetic import TOWERS  # noqa: E402
 PACKAGES = ("torch", "triton", "transformers", "flash-attn", "fa3-fwd", "flash-attn-4", "vllm")
 BY_TOWER = sections.SECTIONS | host_time.SECTIONS
 SECTIONS = [*BY_TOWER, "corpus", "preprocess"]
+OF_THE_HOST = ["files", *host_time.SECTIONS, "corpus"]
 
 
 def arguments(gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--stand-in", action="store_true", help="without a GPU: time the host beside a stand-in H100")
     names, engines = list(sections.workloads(0)), list(peers.ENGINES)
     parser.add_argument("--towers", "--tower", nargs="+", choices=TOWERS, default=["8b", "2b"] if gpu else ["8b"])
     parser.add_argument("--workloads", nargs="+", choices=names, default=names[:-1] if gpu else ["thumbnail"])
@@ -46,7 +47,13 @@ def arguments(gpu: bool) -> argparse.Namespace:
     parser.add_argument("--files", type=int, default=2500, help="pictures in the corpus section")
     parser.add_argument("--scratch", type=Path, help="where the corpus section writes: 10 MB a file for the 8B tower")
     parser.add_argument("--output", type=Path, help="default: out/<gpu>.json, and its chart beside it")
-    return parser.parse_args()
+    if not parser.parse_args().stand_in:
+        return parser.parse_args()
+    parser.set_defaults(sections=OF_THE_HOST, workloads=["photo", "1080p"], backend="triton", dtype="bfloat16")
+    options = parser.parse_args()
+    if gpu or os.environ.get("TRITON_INTERPRET") == "1" or not set(options.sections) <= set(OF_THE_HOST):
+        parser.error(f"--stand-in serves {', '.join(OF_THE_HOST)}, with no GPU in sight and the interpreter off")
+    return options
 
 
 def describe(device: torch.device, options: argparse.Namespace) -> dict[str, Any]:
@@ -60,6 +67,7 @@ def describe(device: torch.device, options: argparse.Namespace) -> dict[str, Any
         "versions": {name: installed[name] for name in PACKAGES if name in installed},
         "dtype": options.dtype,
         "interpreted": os.environ.get("TRITON_INTERPRET") == "1",
+        "stand_in": options.stand_in,
         "seed": options.seed,
     }
 
@@ -86,7 +94,7 @@ def main() -> None:
     device = timing.default_device()
     options = arguments(device.type == "cuda")
     header, dtype = describe(device, options), getattr(torch, options.dtype)
-    slug = re.sub(r"\W+", "-", (header["gpu"] or "cpu").lower())
+    slug = re.sub(r"\W+", "-", (header["gpu"] or ("stand-in" if options.stand_in else "cpu")).lower())
     results = Results(options.output or CHECKOUT / "out" / f"{slug}.json", header)
     torch.manual_seed(options.seed)
     torch.backends.cudnn.allow_tf32 = False  # the fp32 reference must be true fp32
@@ -94,16 +102,16 @@ def main() -> None:
     grids = {name: sections.workloads(options.seed)[name] for name in options.workloads}
 
     for tower in options.towers:
-        setup = sections.Setup(
-            tower, grids, options.engines, options.backend, device, dtype, options.rounds, options.seconds
-        )
-        for section in filter(BY_TOWER.__contains__, options.sections):
-            for rows in BY_TOWER[section](setup):
-                results.add(section, [{"tower": tower, **row} for row in rows])
-                print(f"{section}: {tower} {rows[0]['workload']}", file=sys.stderr, flush=True)
-        if "corpus" in options.sections:
-            with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-                results.add("corpus", corpus.against_bare_encoder(tower, options.files, Path(folder)))
+        run = options.rounds, options.seconds, options.stand_in
+        setup = sections.Setup(tower, grids, options.engines, options.backend, device, dtype, *run)
+        with host_time.device_for(tower, options.stand_in):
+            for section in filter(BY_TOWER.__contains__, options.sections):
+                for rows in BY_TOWER[section](setup):
+                    results.add(section, [{"tower": tower, **row} for row in rows])
+                    print(f"{section}: {tower} {rows[0]['workload']}", file=sys.stderr, flush=True)
+            if "corpus" in options.sections:
+                engine = {"backend": options.backend, "dtype": options.dtype}
+                results.add("corpus", corpus.against_bare_encoder(tower, options.files, options.scratch, **engine))
     if "preprocess" in options.sections:
         results.add("preprocess", preprocess.measure(3 * options.rounds))
 

@@ -68,6 +68,12 @@ class Setup:
     dtype: torch.dtype
     rounds: int
     seconds: float
+    stand_in: bool = False
+
+    @property
+    def has_device(self) -> bool:
+        """Whether work is queued and not done within the call."""
+        return self.stand_in or self.device.type == "cuda"
 
     @functools.cached_property
     def encoder(self) -> Encoder:
@@ -237,7 +243,7 @@ def _library_ops(model: Any, ops: peers.TunedOps) -> dict[str, timing.Call]:
 def files(setup: Setup) -> Iterator[list[Row]]:
     """From a JPEG file to embeddings, against the stock processor and tower. For single images up to 1080p."""
     tower = setup.encoder
-    stock = peers.ENGINES["transformers-flash" if setup.device.type == "cuda" else "transformers-sdpa"](tower)
+    stock = peers.ENGINES["transformers-flash" if setup.has_device else "transformers-sdpa"](tower)
     with tempfile.TemporaryDirectory() as folder:
         processor, path = preprocess.stock_processor(Path(folder)), Path(folder, "photo.jpg")
 

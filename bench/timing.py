@@ -15,13 +15,17 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def synchronize() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def milliseconds(call: Call) -> float:
     """Wall time of one call, from an idle device until it is idle again."""
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
+    synchronize()
     start = time.perf_counter()
     _held = call()  # so that freeing the result is not timed
-    wait()
+    synchronize()
     return (time.perf_counter() - start) * 1e3
 
 

@@ -143,7 +143,7 @@ class Runtime:
     def warmup(self, model: VisionModel, forms: list[Pixels]) -> None:
         config, device = model.config, model.pos_embed.weight.device
         rows = [1]
-        if device.type == "cuda" and not platforms.fallback_reason("auto", device, torch.bfloat16, config.head_size):
+        if first_use.needs_check(device) and not platforms.fallback_reason(self.options.backend, device, torch.bfloat16, config.head_size):
             from fusedvit.vit.graphs import BUCKETS
 
             classes = configs.size_classes(platforms.target_of(device).arch)
