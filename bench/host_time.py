@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import subprocess
@@ -17,31 +18,43 @@ import torch
 import fusedvit
 from bench import peers, preprocess, timing
 from bench.report import OURS, Row
-from bench.sections import Setup
+from bench.sections import Grid, Setup
 
-GRAPHLESS = {"8,200 patches": [(1, 82, 100)], "200 x 64 patches": [(1, 8, 8)] * 200, "page": [(1, 124, 124)]}
+THUMBNAILS = {"thumbnail": [(1, 28, 28)], "thumbnail, another shape each call": [(1, 28, 28), (1, 14, 56)]}
+GRAPHLESS = {  # the first two are about the least work that no graph takes
+    "33 x 256 patches": [(1, 16, 16)] * 33,
+    "513 x 16 patches": [(513, 4, 4)],
+    "8,200 patches": [(1, 82, 100)],
+    "page": [(1, 124, 124)],
+}
 
 
 def latency(setup: Setup) -> Iterator[list[Row]]:
     """A thumbnail by the wall clock, from an idle device. `host_ms` is that less the device's work, replayed bare."""
     if not setup.has_device:
         return
-    tower, grid = setup.encoder, torch.tensor([(1, 28, 28)])
-    pixels = setup.batch(grid.tolist()).pixels.data
+    tower, pixels = setup.encoder, setup.batch(THUMBNAILS["thumbnail"]).pixels.data
     frozen = peers.sharing_weights(tower, backend=setup.backend).freeze()
     accelerated = fusedvit.accelerate(peers.stock_tower(tower), setup.backend)
     engines = {OURS: tower, "frozen": frozen, "accelerate": accelerated}
-    calls: dict[str, timing.Call] = {name: functools.partial(e, pixels, grid_thw=grid) for name, e in engines.items()}
-    for call in calls.values():
-        call()
-    backend: Any = frozen.runtime.choose(frozen)
-    (graph,) = backend.graph_cache.graphs.values()
-    calls |= {"replay": graph.replay, "fold and replay": lambda: (backend.refresh(), graph.replay())}
-    rows = {name: timing.summary(times) for name, times in timing.interleave(calls, 30 * setup.rounds).items()}
-    for name in engines:
-        device_work = rows["replay" if name == "frozen" else "fold and replay"]
-        rows[name]["host_ms"] = rows[name]["median_ms"] - device_work["median_ms"]
-    yield [{"workload": "thumbnail", "engine": name, **row} for name, row in rows.items()]
+
+    def in_turn(engine: Any, shapes: Grid) -> timing.Call:
+        grids = itertools.cycle([torch.tensor([shape]) for shape in shapes])
+        return lambda: engine(pixels, grid_thw=next(grids))
+
+    for workload, shapes in THUMBNAILS.items():
+        calls = {name: in_turn(engine, shapes) for name, engine in engines.items()}
+        for call in calls.values():
+            call()
+        backend: Any = frozen.runtime.choose(frozen)
+        (graph,) = backend.graph_cache.graphs.values()
+        calls["replay"] = graph.replay
+        calls["fold and replay"] = lambda backend=backend, graph=graph: (backend.refresh(), graph.replay())  # type: ignore[misc]
+        rows = {name: timing.summary(times) for name, times in timing.interleave(calls, 30 * setup.rounds).items()}
+        for name in engines:
+            device_work = rows["replay" if name == "frozen" else "fold and replay"]
+            rows[name]["host_ms"] = rows[name]["median_ms"] - device_work["median_ms"]
+        yield [{"workload": workload, "engine": name, **row} for name, row in rows.items()]
 
 
 def launching(setup: Setup) -> Iterator[list[Row]]:

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -187,7 +186,7 @@ def tuned(tower: Tower) -> Engine:
     config, like = tower.config, tower.pos_embed.weight
 
     def prepare(pixels: Tensor, grid: Tensor) -> Run:
-        batch = plan.from_patches(pixels, np.array(grid.tolist()), None, config)
+        batch = plan.from_patches(pixels, grid.tolist(), None, config)
         q, k, v = like.new_empty(3, len(pixels), config.num_heads, config.head_size).normal_()
         seqlens, found, calls = libraries.SeqLens.of(batch.segments.cu_seqlens, like.device), {}, {}
         for name in ("flash3", "flash4", "cudnn", "flash2") if like.is_cuda else ("sdpa",):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -83,12 +84,12 @@ class Setup:
         return encoder.requires_grad_(False)
 
     def batch(self, grid: Grid) -> plan.Batch:
-        config, shapes = TOWERS[self.tower], np.array(grid)
-        pixels = torch.rand(int(shapes.prod(1).sum()), config.patch_width, device=self.device) * 2 - 1
-        return plan.from_patches(pixels.to(self.dtype), shapes, None, config)
+        config = TOWERS[self.tower]
+        pixels = torch.rand(sum(map(math.prod, grid)), config.patch_width, device=self.device) * 2 - 1
+        return plan.from_patches(pixels.to(self.dtype), grid, None, config)
 
     def flops(self, batch: plan.Batch) -> dict[str, float]:
-        return flops(TOWERS[self.tower], batch.segments.lengths.tolist())
+        return flops(TOWERS[self.tower], batch.segments.lengths)
 
 
 def attempt(row: Row, action: Callable[[], Any]) -> Any:

@@ -42,7 +42,9 @@ SMALL_BYTES = 1 << 16  # a larger copy is the device's work, and is skipped
 
 @functools.cache
 def _curve(tower: str, engine: str) -> tuple[tuple[float, ...], ...]:
-    rows = [row for row in json.loads(MEASURED.read_bytes())["rows"] if (row["tower"], row["engine"]) == (tower, engine)]
+    rows = [
+        row for row in json.loads(MEASURED.read_bytes())["rows"] if (row["tower"], row["engine"]) == (tower, engine)
+    ]
     return tuple(zip(*sorted([(0, 0), *((row["flops"], row["single_ms"]) for row in rows)]), strict=True))
 
 
@@ -106,7 +108,7 @@ class Device(contextlib.nullcontext, outflow.Link):
         self.work(self._fold_ms, time.perf_counter())
 
     def run(self, fused: FusedPass, steps: list, launch: Callable = FusedPass.run) -> None:
-        """The device starts once the first block is launched. No later kernel has a launcher to prepare, but mergers."""
+        """The device starts once the first block is launched, which prepares most of the launchers."""
         launch(fused, steps[:7])
         self._replay(fused.space.plan)
         launch(fused, steps[7:])

@@ -1,10 +1,10 @@
 """What the ops take, on either backend: segments of patches, and their pixels."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+from operator import mul
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,22 +23,22 @@ class Geometry(NamedTuple):
     patch_size: int
 
 
-@dataclass(frozen=True)
 class Segments:
-    """Runs of patches that attend only to themselves, in row order. Each field has one entry per segment."""
+    """Runs of patches that attend only to themselves, in row order. Each field has one entry per segment.
 
-    height: np.ndarray  # in patches
-    width: np.ndarray
-    frames: np.ndarray  # frames stored for the segment, when pixels come as frames: 1 for a still
+    The device idles until a batch is planned. So these are lists, on which a few segments take a fraction of NumPy's
+    time, and every loop over them runs in C.
+    """
 
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return self.height * self.width
+    def __init__(self, height: list[int], width: list[int], frames: list[int]) -> None:
+        """Sides are in patches. `frames` are those stored for a segment, when pixels come as frames: 1 for a still."""
+        self.shapes = self.height, self.width, self.frames = height, width, frames
+        self.lengths = list(map(mul, height, width))
+        self.cu_seqlens = running_total(self.lengths)  # each segment's first row, then the number of rows
 
-    @cached_property
-    def cu_seqlens(self) -> np.ndarray:
-        """Each segment's first row, then the number of rows."""
-        return running_total(self.lengths)
+    def stored(self, values: int) -> Iterator[int]:
+        """The size of each segment's frames, at so many values for one frame of one patch."""
+        return map(values.__mul__, map(mul, self.lengths, self.frames))
 
     def __len__(self) -> int:
         return len(self.height)
@@ -83,8 +83,6 @@ class Pixels(NamedTuple):
         return Pixels(data.to(device, dtype, non_blocking=device.type == "cuda"), self.normalization)
 
 
-def running_total(counts: np.ndarray) -> np.ndarray:
+def running_total(counts: Iterable[int]) -> list[int]:
     """Zero, then the cumulative sums."""
-    totals = np.zeros(len(counts) + 1, np.int64)
-    counts.cumsum(out=totals[1:])
-    return totals
+    return [0, *accumulate(counts)]

@@ -3,7 +3,7 @@
 import functools
 import importlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -22,8 +22,8 @@ class SeqLens:
         self._cu_seqlens, self.max_seqlen, self._device = cu_seqlens, max_seqlen, device
 
     @classmethod
-    def of(cls, cu_seqlens: np.ndarray, device: torch.device) -> "SeqLens":
-        return cls(torch.from_numpy(cu_seqlens), int(np.diff(cu_seqlens).max()), device)
+    def of(cls, cu_seqlens: Sequence[int], device: torch.device) -> "SeqLens":
+        return cls(torch.tensor(cu_seqlens, device="cpu"), int(np.diff(cu_seqlens).max()), device)
 
     @functools.cached_property
     def on_device(self) -> Tensor:

@@ -44,10 +44,10 @@ def patches(pixels: Pixels, segments: Segments, geometry: Geometry) -> Tensor:
     """Pixels in any form as normalised patch rows, as the Hugging Face processor makes them."""
     data, size, merge = pixels.data, geometry.patch_size, geometry.merge
     if pixels.are_frames:
-        pieces = data.split((segments.frames * segments.lengths * size * size * geometry.channels).tolist())
+        pieces = data.split(list(segments.stored(size * size * geometry.channels)))
         pattern = "(t h hm y w wm x c) -> (h w hm wm) (c t copies y x)"
         sizes = {"hm": merge, "wm": merge, "y": size, "x": size, "c": geometry.channels}
-        shapes = zip(pieces, segments.frames.tolist(), (segments.width // merge).tolist(), strict=True)
+        shapes = zip(pieces, segments.frames, [width // merge for width in segments.width], strict=True)
         data = torch.cat(
             [repeat(p, pattern, t=t, w=w, copies=geometry.patch_frames // t, **sizes) for p, t, w in shapes]
         )

@@ -9,9 +9,11 @@ Its layout depends only on a `Capacity`, so a CUDA graph can be replayed on any 
 patch is derived on the device, by `locate`.
 """
 
+import struct
+from itertools import chain, repeat
+from operator import itemgetter, mul
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -64,21 +66,22 @@ class Plan(NamedTuple):
         return cls(header, relay_flags, segments, WorkList(header, work))
 
 
-def pack(segments: Segments, capacity: Capacity, patch_size: int) -> np.ndarray:
-    """The buffer, with no Python loop over segments."""
-    sections = capacity.sections
-    buffer = np.zeros(sum(sections), np.int32)
-    lengths, cu_seqlens = segments.lengths, segments.cu_seqlens
+def pack(segments: Segments, capacity: Capacity, patch_size: int) -> bytearray:
+    """The buffer, for segments that fit the capacity, with no Python loop over them."""
+    zeros, cu_seqlens = repeat(0), segments.cu_seqlens
+    pixels = running_total(segments.stored(patch_size**2))
+    table = chain(*zip(cu_seqlens, *segments.shapes, pixels, zeros, zeros, zeros, strict=False))
 
-    pixels = running_total(lengths * segments.frames)[:-1] * patch_size**2
-    table = buffer[HEADER + RELAY_FLAGS : -sections[-1]].reshape(-1, SEGMENT_FIELDS.value)
-    table.T[:5, : len(segments)] = cu_seqlens[:-1], segments.height, segments.width, segments.frames, pixels
+    longest_first = sorted(zip(cu_seqlens, segments.lengths, strict=False), key=itemgetter(1), reverse=True)
+    starts, lengths = zip(*longest_first, strict=True)
+    tiles = list(map(len, map(range, zeros, lengths, repeat(capacity.query_rows))))
+    first_entries = running_total(tiles)
+    work = chain(*map(mul, zip(starts, lengths, first_entries, zeros, strict=False), tiles))
 
-    order = (-lengths).argsort(kind="stable")
-    tiles = -(-lengths[order] // capacity.query_rows)
-    entries = np.array([cu_seqlens[order], lengths[order], running_total(tiles)[:-1]]).repeat(tiles, axis=1)
-    buffer[-sections[-1] :].reshape(-1, WORK_FIELDS.value).T[:3, : entries.shape[1]] = entries
-    buffer[:3] = cu_seqlens[-1], len(segments), entries.shape[1]
+    _, _, table_at, work_at, size = running_total(capacity.sections)
+    buffer, header = bytearray(4 * size), [cu_seqlens[-1], len(tiles), first_entries[-1]]
+    for at, values in (0, header), (table_at, list(table)), (work_at, list(work)):
+        struct.pack_into(f"{len(values)}i", buffer, 4 * at, *values)
     return buffer
 
 

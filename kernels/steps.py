@@ -47,6 +47,8 @@ class Step(NamedTuple):
     """After a LayerNorm: `W gamma` and `W beta + b`, as fp32 `[2, columns]`."""
     feature: int = 0
     """Of a merger's last layer: which of the concatenated features it writes."""
+    tensor_maps: dict[int, list] | None = None
+    """Of a GEMM's weight, by the tile's columns. The Hopper launcher fills it, so that no later pass makes them."""
 
 
 def residual_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -81,5 +81,15 @@ def launches(run=True):
         yield names
 
 
+class Recorder(contextlib.nullcontext):
+    """Without a GPU: keeps the launches with their arguments, as a CUDA graph does."""
+
+    def capture(self, function):
+        from fusedvit.kernels import launch
+
+        recorded = launch.record(function)
+        return lambda: [launcher.run(args) for launcher, args in recorded]
+
+
 def same_bits(a, b):
     return a.shape == b.shape and torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))

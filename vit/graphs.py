@@ -6,16 +6,18 @@ and not its own. Powers of two are then enough. All graphs share one set of buff
 
 import logging
 import threading
+from bisect import bisect_left
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
+import triton
 from torch import Tensor
 
 from fusedvit.kernels import configs
 from fusedvit.kernels.fused import FusedPass
 from fusedvit.kernels.inputs import Pixels
-from fusedvit.kernels.platforms import capture_lock
+from fusedvit.kernels.platforms import HOPPER, capture_lock
 from fusedvit.kernels.schedule import Capacity
 from fusedvit.kernels.workspace import Buffers
 from fusedvit.vit import plan
@@ -35,7 +37,8 @@ class Recorder:
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
-        self._idle = torch.cuda.Event()
+        self._idle, self._device = torch.cuda.Event(), torch.cuda.current_device()
+        self._last_used_on: int | None = None
 
     def capture(self, launches: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -45,8 +48,11 @@ class Recorder:
         return graph.replay
 
     def __enter__(self) -> None:
-        """Order this use of the shared buffers after the last one, which may have been on another stream."""
-        self._idle.wait()
+        """Order this use of the shared buffers after the last one, if that was on another stream."""
+        stream = triton.runtime.driver.active.get_current_stream(self._device)  # a handle: torch's object costs more
+        if stream != self._last_used_on:
+            self._idle.wait()
+            self._last_used_on = stream
 
     def __exit__(self, *_: object) -> None:
         self._idle.record()
@@ -60,16 +66,31 @@ def recorder_for(device: torch.device) -> Recorder | None:
     return Recorder() if device.type == "cuda" else None
 
 
-class Graph(NamedTuple):
-    buffers: Buffers
-    replay: Callable[[], None] | None  # None if the capture failed
+class Graph:
+    """A pass on fixed buffers. `replay` is None unless it has been captured."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self.buffers = buffers
+        self.replay: Callable[[], None] | None = None
+        self._shapes: tuple | None = None  # of the plan that is on the device
+
+    def load(self, backend: "KernelBackend", batch: Batch) -> None:
+        """A pass leaves its plan as it found it, so a batch of the last one's shapes brings only its pixels."""
+        pixels, segments = batch
+        source = pixels.data if pixels.data.device == backend.device else pixels.to(backend.device).data
+        if segments.shapes != self._shapes:
+            self._shapes = None
+            self.buffers.plan.copy_(backend.plan(segments, self.buffers.capacity), non_blocking=True)
+            self._pixels, self._shapes = self.buffers.pixels.data[: source.shape[0]], segments.shapes
+        self._pixels.copy_(source)
 
 
 class GraphCache:
     """The graphs of one backend. Their buffers are allocated when the first batch fits one."""
 
-    def __init__(self, token_budget: int) -> None:
-        self._budget, self._lock = token_budget, threading.Lock()
+    def __init__(self, token_budget: int, window: int) -> None:
+        self._buckets = [rows * window for rows in BUCKETS if rows * window <= token_budget] or [BUCKETS[0] * window]
+        self._window, self._lock = window, threading.Lock()
         self._recorder: Recorder | None = None
         self.graphs: dict[tuple, Graph] = {}
 
@@ -77,44 +98,45 @@ class GraphCache:
         self, backend: "KernelBackend", batch: Batch, out: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor] | None:
         """The batch's results, in `out` or in new tensors. None, with nothing written, if no graph serves it."""
-        tokens, pixels, window = batch.tokens, batch.pixels, backend.config.window
-        size = batch.size
-        rows = next((rows for rows in BUCKETS if size <= rows * window), None)
-        if rows is None or rows > self._largest(window):
+        size, pixels = batch.size, batch.pixels
+        if size > self._buckets[-1]:
             return None
-        key = rows, configs.size_class(backend.target.arch, size), pixels.are_frames, pixels.normalization
+        bucket = self._buckets[bisect_left(self._buckets, size)]
+        key = bucket, configs.size_class(backend.target.arch, size), pixels.are_frames, pixels.normalization
         with self._lock:
-            graph, recorder = self.graphs.get(key), self._recorder or self._allocate(backend)
-            if not recorder or (graph.replay is None if graph else len(self.graphs) >= MAX_GRAPHS):
+            known, recorder = self.graphs.get(key), self._recorder or self._allocate(backend)
+            if not recorder or (known.replay is None if known else len(self.graphs) >= MAX_GRAPHS):
                 return None
-            buffers = graph.buffers if graph else self._buffers(backend, rows, batch)
+            graph = known or Graph(self._buffers(backend, bucket, batch))
+            if len(batch.segments) > graph.buffers.capacity.segments:
+                return None
             with recorder:
-                source = pixels.data if pixels.data.device == backend.device else pixels.to(backend.device).data
-                buffers.pixels.data[: len(source)].copy_(source.detach())
-                buffers.plan.copy_(backend.plan(batch.segments, buffers.capacity), non_blocking=True)
-                if graph is None:
-                    graph = self.graphs[key] = Graph(buffers, _capture(recorder, backend, buffers, batch))
+                graph.load(backend, batch)
+                if not known:
+                    graph.replay = _capture(recorder, backend, graph.buffers, batch)
+                    self.graphs[key] = graph
                 if graph.replay is None:
                     return None
                 graph.replay()
+                tokens = batch.tokens
                 out = out or backend.outputs(tokens)
-                return out[0].copy_(self._hidden[:tokens]), out[1].copy_(self._embeds[: tokens // window])
-
-    def _largest(self, window: int) -> int:
-        return next((rows for rows in reversed(BUCKETS) if rows * window <= self._budget), BUCKETS[0])
+                return out[0].copy_(self._hidden[:tokens]), out[1].copy_(self._embeds[: tokens // self._window])
 
     def _allocate(self, backend: "KernelBackend") -> Recorder | None:
         if recorder := recorder_for(backend.device):
-            tokens = self._largest(backend.config.window) * backend.config.window
+            tokens = self._buckets[-1]
             with torch.inference_mode(False):  # later calls write to these, in either mode
                 self._hidden, self._embeds = backend.outputs(tokens)
                 self._pixels = self._hidden.new_empty(tokens * backend.config.patch_width)
             self._recorder = recorder
         return recorder
 
-    def _buffers(self, backend: "KernelBackend", rows: int, batch: Batch) -> Buffers:
-        config, form, tokens = backend.config, batch.pixels, rows * backend.config.window
-        capacity = Capacity(tokens, tokens // plan.TOKENS_PER_SEGMENT, backend.tiles(batch.size)["attention"].rows)
+    def _buffers(self, backend: "KernelBackend", tokens: int, batch: Batch) -> Buffers:
+        config, form, rows = backend.config, batch.pixels, tokens // self._window
+        attention = backend.tiles(batch.size)["attention"]
+        # Hopper's attention is persistent and pays nothing for room, so its largest graph takes any segments that fit.
+        takes_any = tokens >= plan.MAX_TOKENS_FOR_SEGMENTS and attention.family == HOPPER
+        capacity = Capacity(tokens, rows if takes_any else tokens // plan.TOKENS_PER_SEGMENT, attention.rows)
         with torch.inference_mode(False):
             data = (self._pixels.view(torch.uint8) if form.normalization else self._pixels)[
                 : tokens * config.patch_width

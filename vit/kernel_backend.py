@@ -48,7 +48,8 @@ class KernelBackend:
             self._library = libraries.library(options.attention, self.device, self.dtype, self.config.head_size)
         self._specs = {step.spec for step in self.steps}
         self._tiles = {size: self._select(size) for size in configs.size_classes(target.arch)}
-        self.graph_cache = graphs.GraphCache(options.token_budget) if options.graphs and not self._library else None
+        replays = options.graphs and not self._library
+        self.graph_cache = graphs.GraphCache(options.token_budget, self.config.window) if replays else None
         self._captured_plans: dict[bytes, Tensor] = {}
 
     def in_place(self) -> bool:
@@ -107,9 +108,10 @@ class KernelBackend:
     def plan(self, segments: Segments, capacity: schedule.Capacity) -> Tensor:
         """On the host, ready for an upload that does not wait for the device."""
         packed = schedule.pack(segments, capacity, self.geometry.patch_size)
-        plan = torch.from_numpy(packed).pin_memory() if self.device.type == "cuda" else torch.from_numpy(packed)
+        plan = torch.frombuffer(packed, dtype=torch.int32)
+        plan = plan.pin_memory() if self.device.type == "cuda" else plan
         if platforms.is_capturing(self.device):  # the caller's own graph will copy from it on every replay
-            return self._captured_plans.setdefault(packed.tobytes(), plan)
+            return self._captured_plans.setdefault(bytes(packed), plan)
         return plan
 
     def can_take(self, op: str, tile: configs.Tile) -> bool:

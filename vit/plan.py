@@ -1,6 +1,10 @@
 """From what the caller gave to checked grids, segments and chunks. Runs on the host, before any launch."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +19,8 @@ from fusedvit.vit.config import VisionConfig
 MAX_PATCHES = 1 << 20
 # Every segment that a graph has room for costs portable attention an idle program for each head.
 TOKENS_PER_SEGMENT = 64
+MAX_TOKENS_FOR_SEGMENTS = 8192  # so that their number alone never takes a batch past the largest graph
+Grid = Sequence[Sequence[int]]  # each item's temporal slices, height and width
 
 
 class Batch(NamedTuple):
@@ -23,12 +29,12 @@ class Batch(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return int(self.segments.cu_seqlens[-1])
+        return self.segments.cu_seqlens[-1]
 
     @property
     def size(self) -> int:
         """The tokens that it counts for, in choosing its tiles and its graph."""
-        return max(self.tokens, TOKENS_PER_SEGMENT * len(self.segments))
+        return max(self.tokens, min(TOKENS_PER_SEGMENT * len(self.segments), MAX_TOKENS_FOR_SEGMENTS))
 
 
 class Path(NamedTuple):
@@ -39,71 +45,76 @@ class Path(NamedTuple):
     size_class: int
 
 
-def read_grid(grid_thw: Any, config: VisionConfig) -> np.ndarray:
-    """A checked `[items, 3]` int64 copy of a tensor, an array or nested lists."""
+def read_grid(grid_thw: Any, config: VisionConfig) -> Grid:
+    """A checked copy of an `[items, 3]` tensor, array or nested list."""
     try:
-        grid = np.asarray(grid_thw.cpu() if isinstance(grid_thw, Tensor) else grid_thw)
+        array = grid_thw if isinstance(grid_thw, Tensor) else np.asarray(grid_thw)
+        grid = array.tolist()
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"grid_thw must be integers of shape [items, 3]: {error}") from error
-    if grid.ndim and not len(grid):
-        return np.zeros((0, 3), np.int64)
-    if grid.ndim != 2 or grid.shape[1] != 3:
-        raise InputError(f"grid_thw must have shape [items, 3], not {list(grid.shape)}")
-
-    def refuse(faulty: np.ndarray, rule: str) -> None:
-        if faulty.any():
-            item = int(faulty.reshape(len(grid), -1).any(1).argmax())
-            raise InputError(f"grid_thw item {item} is {tuple(grid[item].tolist())}: {rule}")
-
-    if grid.dtype.kind not in "iu":
-        rule = f"values must be integers, not {grid.dtype}"
-        if grid.dtype.kind == "f":
-            refuse(grid != np.floor(grid), rule)
-        refuse(np.ones(len(grid), bool), rule)
-    refuse((grid < 1) | (grid > MAX_PATCHES), f"values must be from 1 to {MAX_PATCHES}")
-    grid = grid.astype(np.int64)
+    if grid != [] and (array.ndim != 2 or len(grid[0]) != 3):
+        raise InputError(f"grid_thw must have shape [items, 3], not {list(array.shape)}")
     merge = config.spatial_merge_size
-    refuse(grid[:, 1:] % merge, f"height and width must be multiples of {merge}")
-    refuse(grid[:, 1] * grid[:, 2] > MAX_PATCHES, f"a frame may have at most {MAX_PATCHES} patches")
+    if grid and _broken_rule(grid, merge):
+        faulty = [number for number, item in enumerate(grid) if _broken_rule([item], merge)]
+        number = next((n for n in faulty if any(type(x) is float and x % 1 for x in grid[n])), faulty[0])
+        raise InputError(f"grid_thw item {number} is {tuple(grid[number])}: {_broken_rule([grid[number]], merge)}")
     return grid
 
 
-def _segments(grid: np.ndarray, frames: np.ndarray) -> Segments:
-    return Segments(*np.array([grid[:, 1], grid[:, 2], frames]).repeat(grid[:, 0], axis=1))
+def _broken_rule(grid: Grid, merge: int) -> str | None:
+    counts, heights, widths = zip(*grid, strict=True)
+    values = counts + heights + widths
+    if others := set(map(type, values)) - {int}:
+        return f"values must be integers, not {others.pop().__name__}"
+    if min(values) < 1 or max(values) > MAX_PATCHES:
+        return f"values must be from 1 to {MAX_PATCHES}"
+    if math.gcd(*heights, *widths) % merge:
+        return f"height and width must be multiples of {merge}"
+    if max(map(mul, heights, widths)) > MAX_PATCHES:
+        return f"a frame may have at most {MAX_PATCHES} patches"
+    return None
+
+
+def _segments(grid: Grid, frames: list[int]) -> Segments:
+    """One for each temporal slice."""
+    counts, heights, widths = zip(*grid, strict=True) if grid else ((), (), ())
+    return Segments(*[list(chain(*map(repeat, column, counts))) for column in (heights, widths, frames)])
 
 
 def read_normalization(normalization: Normalization, config: VisionConfig) -> Normalization:
     mean, std = (tuple(map(float, values)) for values in normalization)
-    if not (len(mean) == len(std) == config.in_channels and all(std) and np.isfinite([mean, std]).all()):
+    if not (len(mean) == len(std) == config.in_channels and all(std) and all(map(math.isfinite, mean + std))):
         raise InputError(f"{normalization} must have {config.in_channels} finite means and non-zero deviations")
     return Normalization(mean, std)
 
 
-def from_patches(values: Tensor, grid: np.ndarray, normalization: Normalization | None, config: VisionConfig) -> Batch:
+def from_patches(values: Tensor, grid: Grid, normalization: Normalization | None, config: VisionConfig) -> Batch:
     """The batch for a processor's `pixel_values`."""
     if not isinstance(values, Tensor):
         raise InputError(f"pixel_values must be a torch tensor, not {type(values).__name__}")
-    if not len(grid) and not values.numel():
+    if not grid and not values.numel():
         values = values.reshape(0, config.patch_width)
-    if values.dim() != 2 or values.shape[1] != config.patch_width:
-        raise InputError(f"pixel_values must have shape [patches, {config.patch_width}], not {list(values.shape)}")
+    shape = values.shape
+    if len(shape) != 2 or shape[1] != config.patch_width:
+        raise InputError(f"pixel_values must have shape [patches, {config.patch_width}], not {list(shape)}")
     if normalization is None and not values.is_floating_point():
         raise InputError(f"pixel_values is {values.dtype}: pass normalised floats, or uint8 with a normalization")
     if normalization is not None:
         if values.dtype != torch.uint8:
             raise InputError(f"a normalization applies to uint8 pixel_values, not to {values.dtype}")
         normalization = read_normalization(normalization, config)
-    ends = running_total(grid.prod(1))
-    if ends[-1] != len(values):
-        item = min(int(np.searchsorted(ends[1:], len(values), side="right")), len(grid) - 1)
-        where = f"; item {item}, {tuple(grid[item].tolist())}, ends at row {ends[item + 1]}" if len(grid) else ""
-        raise InputError(f"grid_thw describes {ends[-1]} patches, but pixel_values has {len(values)} rows{where}")
-    return Batch(Pixels(values, normalization), _segments(grid, np.full(len(grid), config.temporal_patch_size)))
+    ends = running_total(map(math.prod, grid))
+    if ends[-1] != shape[0]:
+        item = min(bisect_right(ends, shape[0]), len(grid)) - 1
+        where = f"; item {item}, {tuple(grid[item])}, ends at row {ends[item + 1]}" if grid else ""
+        raise InputError(f"grid_thw describes {ends[-1]} patches, but pixel_values has {shape[0]} rows{where}")
+    return Batch(Pixels(values, normalization), _segments(grid, [config.temporal_patch_size] * len(grid)))
 
 
 def from_frames(
     items: Sequence[Tensor], normalization: Normalization, config: VisionConfig, device: torch.device | None = None
-) -> tuple[Batch, np.ndarray]:
+) -> tuple[Batch, Grid]:
     """The batch and the grid for resized uint8 `[frames, height, width, channels]` items, side by side on `device`.
 
     The upload does not wait, so a pinned item must stay as it is until the device has read it.
@@ -118,15 +129,14 @@ def from_frames(
             raise InputError(
                 f"item {number} of shape {list(item.shape)} is not whole {depth} x {size} x {size} patches"
             )
-    shapes = np.array([item.shape[:3] for item in items], np.int64).reshape(-1, 3)
-    grid = read_grid(-(-shapes // (depth, size, size)), config)
+    grid = read_grid([(-(-len(item) // depth), item.shape[1] // size, item.shape[2] // size) for item in items], config)
     sizes, device = [item.numel() for item in items], device or torch.device("cpu")
     data, uploading = torch.empty(sum(sizes), dtype=torch.uint8, device=device), device.type == "cuda"
     for piece, item in zip(data.split_with_sizes(sizes), items, strict=True):
         source = item.contiguous().pin_memory() if uploading and item.is_cpu else item
         piece.view(item.shape).copy_(source, non_blocking=uploading)
     pixels = Pixels(data, read_normalization(normalization, config))
-    return Batch(pixels, _segments(grid, np.minimum(shapes[:, 0], depth))), grid
+    return Batch(pixels, _segments(grid, [min(len(item), depth) for item in items])), grid
 
 
 def chunks(batch: Batch, budget: int, config: VisionConfig) -> Iterator[tuple[int, Batch]]:
@@ -137,10 +147,10 @@ def chunks(batch: Batch, budget: int, config: VisionConfig) -> Iterator[tuple[in
     pixels, segments = batch
     rows = stored = segments.cu_seqlens
     if pixels.are_frames:
-        stored = running_total(segments.lengths * segments.frames) * config.in_channels * config.patch_size**2
+        stored = running_total(segments.stored(config.in_channels * config.patch_size**2))
     first = 0
     while first < len(segments):
-        last = max(first + 1, int(np.searchsorted(rows, rows[first] + budget, side="right")) - 1)
+        last = max(first + 1, bisect_right(rows, rows[first] + budget) - 1)
         part = pixels._replace(data=pixels.data[stored[first] : stored[last]])
-        yield int(rows[first]), Batch(part, segments[first:last])
+        yield rows[first], Batch(part, segments[first:last])
         first = last

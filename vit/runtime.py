@@ -102,9 +102,8 @@ class Runtime:
         checked, self._checked = self._checked, frozenset()
         tree = inspect() if inspect else None
         like, options = model.pos_embed.weight, self.options
-        device, size = like.device, model.config.head_size
-        reason = "no weights" if like.is_meta else platforms.fallback_reason(options.backend, device, like.dtype, size)
-        if reason:
+        device = like.device
+        if reason := self._unsupported(model):
             self.release()
             return TorchBackend(model, options, reason)
         tree = tree or (self._tree_is_current and self._tree) or inspect_tree(model, CONTAINERS)
@@ -141,9 +140,8 @@ class Runtime:
 
     @torch.no_grad()
     def warmup(self, model: VisionModel, forms: list[Pixels]) -> None:
-        config, device = model.config, model.pos_embed.weight.device
-        rows = [1]
-        if first_use.needs_check(device) and not platforms.fallback_reason(self.options.backend, device, torch.bfloat16, config.head_size):
+        config, device, rows = model.config, model.pos_embed.weight.device, [1]
+        if first_use.needs_check(device) and not self._unsupported(model):
             from fusedvit.vit.graphs import BUCKETS
 
             classes = configs.size_classes(platforms.target_of(device).arch)
@@ -152,6 +150,12 @@ class Runtime:
         for form in forms:
             for count in rows:
                 self.encode(model, sample(config, form, [(-(-count // 8), min(count, 8))], device))
+
+    def _unsupported(self, model: VisionModel) -> str | None:
+        like = model.pos_embed.weight
+        if like.is_meta:
+            return "no weights"
+        return platforms.fallback_reason(self.options.backend, like.device, like.dtype, model.config.head_size)
 
     def _may_launch_early(self, kernels: "KernelBackend", pixels: Pixels, sizes: list[int]) -> bool:
         return (

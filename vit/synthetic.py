@@ -1,6 +1,5 @@
 """Real-size towers, and made-up weights and pixels, for checks and benchmarks that need no download."""
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -36,9 +35,9 @@ def randomize(module: nn.Module, seed: int = 0) -> None:
 
 def sample(config: VisionConfig, form: Pixels, sizes: list[tuple[int, int]], device: torch.device) -> Batch:
     """Random pixels in the same form as `form`, for items of these sizes in output rows."""
-    height, width = np.array(sizes).T * config.spatial_merge_size
-    segments = Segments(height, width, np.full(len(sizes), config.temporal_patch_size))
-    shape = (int(segments.lengths.sum()), config.patch_width)
+    height, width = ([rows * config.spatial_merge_size for rows in side] for side in zip(*sizes, strict=True))
+    segments = Segments(height, width, [config.temporal_patch_size] * len(sizes))
+    shape = (segments.cu_seqlens[-1], config.patch_width)
     generator = torch.Generator().manual_seed(0)
     data = torch.randint(256, shape, generator=generator, dtype=torch.uint8, device="cpu").to(device)
     if form.normalization is None:

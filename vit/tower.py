@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from typing_extensions import Self
@@ -43,7 +42,7 @@ class Tower(VisionModel):
 
         Keep `grid_thw` on the CPU: reading it from a GPU waits for that GPU.
         """
-        if torch.compiler.is_dynamo_compiling():  # the plan is numpy and the launches are ours: go around them
+        if torch.compiler.is_dynamo_compiling():  # the plan and the launches are ours: go around them
             return torch.compiler.disable(Tower.forward)(self, pixel_values, grid_thw, normalization)
         grid = plan.read_grid(grid_thw, self.config)
         return self._encode(plan.from_patches(pixel_values, grid, normalization, self.config), grid)
@@ -70,9 +69,10 @@ class Tower(VisionModel):
         """What `warmup` always prepares for."""
         return [Pixels.form()]
 
-    def _encode(self, batch: plan.Batch, grid: np.ndarray) -> VisionOutput:
+    def _encode(self, batch: plan.Batch, grid: plan.Grid) -> VisionOutput:
         hidden, embeds = self.runtime.encode(self, batch)
-        return VisionOutput(embeds, hidden, torch.from_numpy(grid), len(self.config.deepstack_visual_indexes))
+        grid_thw = torch.tensor(grid, dtype=torch.int64, device="cpu").view(-1, 3)
+        return VisionOutput(embeds, hidden, grid_thw, len(self.config.deepstack_visual_indexes))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         try:

@@ -69,7 +69,7 @@ class Tracer:
     def _gemm(self, op: str, layer: Any, k: int, n: int, **settings: Any) -> None:
         if (len(layer.weight), layer.weight.numel(), len(layer.bias)) != (n, n * k, n):
             raise InputError(f"a weight of shape {list(layer.weight.shape)} cannot take rows of {k} values to {n}")
-        self.steps.append(Step(Spec(op, n, k, **settings)))
+        self.steps.append(Step(Spec(op, n, k, **settings), tensor_maps={}))
         self._attach(weight=layer.weight, bias=layer.bias)
 
     def _split(self, norm: nn.LayerNorm) -> None:

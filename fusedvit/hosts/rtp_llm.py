@@ -33,10 +33,10 @@ class ImageEmbedding:
             return []
         grids = [self._grid(number, *data[:2]) for number, data in enumerate(data_list)]
         pixels = [data[0].to(self.tower.device, self.tower.dtype) for data in data_list]
-        output = self.tower(torch.cat(pixels) if len(pixels) > 1 else pixels[0], np.concatenate(grids))
+        output = self.tower(torch.cat(pixels) if len(pixels) > 1 else pixels[0], grids)
         return [self._lay_out(item) for item in output.split()]
 
-    def _grid(self, number: int, pixels: Tensor, grid_thw: Any) -> np.ndarray:
+    def _grid(self, number: int, pixels: Tensor, grid_thw: Any) -> Sequence[int]:
         """Check each input alone: once they are joined, one that is too long could hide one that is too short."""
         try:
             grid = plan.read_grid(grid_thw, self.tower.config)
@@ -45,7 +45,7 @@ class ImageEmbedding:
             raise InputError(f"input {number}: {error}") from error
         if len(grid) != 1:
             raise InputError(f"input {number} has {len(grid)} grids, but an input is one image or video")
-        return grid
+        return grid[0]
 
     def _lay_out(self, item: VisionOutput) -> tuple[Tensor, ...]:
         (frames, height, width), merge = item.grid_thw[0].tolist(), self.tower.config.spatial_merge_size

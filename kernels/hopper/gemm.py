@@ -239,6 +239,8 @@ def prepare(step: Step, space: Workspace, tile: HopperGemm, sms: int) -> Callabl
             vectors = step.folded, step.folded
         else:
             vectors = step.bias, step.bias if step.gamma is None else step.gamma
-        launcher(*_weight_maps(step.weight, problem, tile.columns), *vectors, *shared)
+        if tile.columns not in step.tensor_maps:
+            step.tensor_maps[tile.columns] = _weight_maps(step.weight, problem, tile.columns)
+        launcher(*step.tensor_maps[tile.columns], *vectors, *shared)
 
     return launch

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,7 +16,7 @@ from fusedvit.vit.synthetic import TOWERS
 from tests.hopper.tiles import tiles_of
 from tests.support import DEVICE, make_tower, same_bits, worst_row
 
-SEGMENTS = Segments(np.array([10, 2]), np.array([12, 10]), np.array([2, 2]))
+SEGMENTS = Segments([10, 2], [12, 10], [2, 2])
 TOKENS, CAPACITY = 140, 400
 SMS = 7  # divides no op's number of tiles, so a tile with a relay takes it
 BF16_ROUNDING, FP16_ROUNDING = 2.0**-8, 2.0**-11

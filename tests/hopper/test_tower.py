@@ -13,11 +13,13 @@ from PIL import Image
 import fusedvit
 from bench import preprocess
 from fusedvit.kernels import first_use
-from fusedvit.vit import self_check
+from fusedvit.vit import graphs, plan, self_check
 from fusedvit.vit.synthetic import TOWERS, randomize
 from tests.support import (
     DEVICE,
+    Recorder,
     assert_matches_stock,
+    launches,
     make_tower,
     random_pixels,
     same_bits,
@@ -88,6 +90,22 @@ def test_the_families_mix_op_by_op():
     tower, grid = make_tower(SMALL, torch.bfloat16, backend="triton"), [[1, 22, 6], [2, 2, 4]]
     assert_matches_stock(tower, random_pixels(grid, width=SMALL.patch_width), grid)
     assert "hopper family for attention;" in str(tower.runtime.choose(tower))
+
+
+@pytest.mark.slow
+def test_the_largest_graph_takes_as_many_segments_as_fit_its_rows(monkeypatch):
+    monkeypatch.setattr(graphs, "BUCKETS", (32,))
+    monkeypatch.setattr(plan, "MAX_TOKENS_FOR_SEGMENTS", 128)
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(graphs, "recorder_for", lambda _: Recorder())
+    graphed, eager = (make_tower(SMALL, torch.bfloat16, backend="triton", graphs=flag) for flag in (True, False))
+    graphed(random_pixels([[1, 2, 2]], width=SMALL.patch_width), [[1, 2, 2]])
+    for seed, grid in enumerate([[[32, 2, 2]], [[32, 2, 2]], [[3, 2, 4], [1, 4, 4]]]):
+        pixels = random_pixels(grid, seed, SMALL.patch_width)
+        with launches() as names:
+            out = graphed(pixels, grid)
+        assert names == ["fold"]
+        assert same_bits(out.embeds, eager(pixels, grid).embeds)
 
 
 @pytest.mark.gpu

@@ -54,7 +54,7 @@ class Both:
 
 def patches(tower, grid):
     pixels = random_pixels(grid, width=tower.config.patch_width).to(tower.dtype)
-    return plan.from_patches(pixels, np.array(grid), None, tower.config)
+    return plan.from_patches(pixels, plan.read_grid(grid, tower.config), None, tower.config)
 
 
 def roundings(count, dtype):

@@ -1,21 +1,13 @@
-"""Padded buckets. Without a GPU a stand-in records the launches with their arguments, as a CUDA graph does."""
-
-import contextlib
+"""Padded buckets."""
 
 import pytest
 import torch
 
 from bench.launches import HALF
-from fusedvit.kernels import launch
+from fusedvit.kernels import schedule
 from fusedvit.vit import graphs as graph_cache
 from fusedvit.vit import plan
-from tests.support import DEVICE, TINY, TINY_WIDTH, launches, make_tower, random_pixels, same_bits
-
-
-class Recorder(contextlib.nullcontext):
-    def capture(self, function):
-        recorded = launch.record(function)
-        return lambda: [launcher.run(args) for launcher, args in recorded]
+from tests.support import DEVICE, TINY, TINY_WIDTH, Recorder, launches, make_tower, random_pixels, same_bits
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +41,43 @@ def test_replays_equal_eager_passes_and_leave_earlier_outputs_alone(towers):
         expected = call(eager, grid)
         assert same_bits(out.embeds, expected.embeds)
         assert same_bits(out.last_hidden_state, expected.last_hidden_state)
+
+
+def test_a_plan_is_uploaded_only_when_the_shapes_change(towers, monkeypatch):
+    graphed, eager = towers
+    grids = [[[1, 4, 6]], [[1, 4, 6]], [[1, 6, 4]], [[2, 2, 6]], [[1, 2, 6]] * 2, [[1, 4, 6]]]
+    expected = [call(eager, grid, seed).embeds for seed, grid in enumerate(grids)]
+    packed, pack = [], schedule.pack
+    monkeypatch.setattr(schedule, "pack", lambda *given: packed.append(seed) or pack(*given))
+    for seed, grid in enumerate(grids):
+        with torch.inference_mode(seed == 0):
+            assert same_bits(call(graphed, grid, seed).embeds, expected[seed])
+    assert packed == [0, 2, 3, 5]
+
+
+def test_a_call_that_is_interrupted_after_its_upload_leaves_no_stale_plan(towers, monkeypatch):
+    graphed, eager = towers
+    call(graphed, [[1, 4, 6]])
+    copy = torch.Tensor.copy_
+
+    def interrupted(into, source, **options):
+        copy(into, source, **options)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "copy_", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            call(graphed, [[1, 6, 4]])
+    assert same_bits(call(graphed, [[1, 4, 6]]).embeds, call(eager, [[1, 4, 6]]).embeds)
+
+
+def test_segments_that_the_largest_graph_has_no_room_for_run_eagerly(towers, monkeypatch):
+    monkeypatch.setattr(plan, "MAX_TOKENS_FOR_SEGMENTS", 256)
+    call(towers[0], [[8, 2, 2]])
+    with launches() as names:
+        out = call(towers[0], [[9, 2, 2]])
+    assert names.count("embed") == 1
+    assert same_bits(out.embeds, call(towers[1], [[9, 2, 2]]).embeds)
 
 
 def test_nan_left_in_the_padding_does_not_leak(towers):
