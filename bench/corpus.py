@@ -127,7 +127,7 @@ def against_bare_encoder(tower: str, files: int, folder: Path | None, **engine: 
     with tempfile.TemporaryDirectory(dir=folder) as name:
         work, chance = Path(name), np.random.default_rng(0)
         model, distinct = save_tower(tower, work / "model"), [jpeg(chance, 640, 480) for _ in range(min(files, 64))]
-        bare, size = bare_rate(fusedvit.load(model, **engine), distinct, max(1, files // 2))  # type: ignore[arg-type]
+        bare, size = bare_rate(fusedvit.load(model, **engine), distinct, max(1, files // 2))
         files = min(files, shutil.disk_usage(work).free * 2 // 3 // size)
         pictures = save_pictures(work / "in", islice(cycle(distinct), files))
         options = [str(pictures), f"--model={model}", *(f"--{name}={value}" for name, value in engine.items())]

@@ -82,24 +82,25 @@ def cold(setup: Setup) -> Iterator[list[Row]]:
     for action in ("encode", "warmup"):
         with tempfile.TemporaryDirectory() as cache:
             for state in ("empty cache", "warm cache")[: 1 + (action == "warmup")]:
-                command = [sys.executable, "-m", "bench.host_time", setup.tower, action, *["stand-in"] * setup.stand_in]
+                command = [sys.executable, "-m", "bench.host_time", setup.tower, action, str(setup.stand_in)]
                 where = {"cwd": Path(__file__).parents[1], "env": os.environ | {"TRITON_CACHE_DIR": cache}}
                 seconds = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, **where).stdout)  # type: ignore[call-overload]
                 note = f"{len(os.sched_getaffinity(0))} cores"
                 yield [{"workload": f"{action}, {state}", "engine": OURS, "median_ms": 1e3 * seconds, "note": note}]
 
 
-def device_for(tower: str, stand_in: bool) -> contextlib.AbstractContextManager:
-    if not stand_in:
+def device_for(tower: str, slowdown: float) -> contextlib.AbstractContextManager:
+    """The stand-in, or with a `slowdown` of 0 whatever is present."""
+    if not slowdown:
         return contextlib.nullcontext()
     from bench.stand_in import standing_in  # needs Triton
 
-    return standing_in(tower)
+    return standing_in(tower, slowdown)
 
 
-def _first(tower: str, action: str, stand_in: str = "") -> float:
+def _first(tower: str, action: str, stand_in: str) -> float:
     encoder = Setup(tower, {}, [], "triton", timing.default_device(), torch.bfloat16, 1, 0).encoder
-    with tempfile.TemporaryDirectory() as folder, device_for(tower, bool(stand_in)):
+    with tempfile.TemporaryDirectory() as folder, device_for(tower, float(stand_in)):
         preprocess.photograph(path := Path(folder, "photo.jpg"), 1024, 1024)
         return timing.milliseconds(encoder.warmup if action == "warmup" else lambda: encoder.encode(path)) / 1e3
 

@@ -141,7 +141,8 @@ def text(result: Row) -> str:
         f"Matrix ceiling: {result['ceiling_tflops']:.3g} TFLOP/s. Error is relative to transformers in fp32."
     ]
     if result.get("stand_in"):
-        parts.append("STAND-IN: no GPU was present. The host's times are measured, and the device's are played back.")
+        played = f"the device's are played back, times {result['stand_in']:g}"
+        parts.append(f"STAND-IN: no GPU was present. The host's times are measured, and {played}.")
     elif not result["gpu"]:
         parts.append("No GPU was present. These are CPU times, and say nothing of the kernels' speed.")
     if result.get("interpreted"):

@@ -31,7 +31,9 @@ OF_THE_HOST = ["files", *host_time.SECTIONS, "corpus"]
 
 def arguments(gpu: bool) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--stand-in", action="store_true", help="without a GPU: time the host beside a stand-in H100")
+    parser.add_argument(
+        "--stand-in", type=float, nargs="?", const=1, default=0, metavar="SLOWDOWN", help="time the host without a GPU"
+    )
     names, engines = list(sections.workloads(0)), list(peers.ENGINES)
     parser.add_argument("--towers", "--tower", nargs="+", choices=TOWERS, default=["8b", "2b"] if gpu else ["8b"])
     parser.add_argument("--workloads", nargs="+", choices=names, default=names[:-1] if gpu else ["thumbnail"])

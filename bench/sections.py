@@ -69,12 +69,12 @@ class Setup:
     dtype: torch.dtype
     rounds: int
     seconds: float
-    stand_in: bool = False
+    stand_in: float = 0  # its slowdown, if there is one
 
     @property
     def has_device(self) -> bool:
         """Whether work is queued and not done within the call."""
-        return self.stand_in or self.device.type == "cuda"
+        return bool(self.stand_in) or self.device.type == "cuda"
 
     @functools.cached_property
     def encoder(self) -> Encoder:

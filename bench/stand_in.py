@@ -37,7 +37,6 @@ from fusedvit.vit.synthetic import TOWERS
 
 MEASURED = Path(__file__).parent / "results" / "h100-prototype.json"
 FOLD_MS = 0.19  # of the 8B tower
-SMALL_BYTES = 1 << 16  # a larger copy is the device's work, and is skipped
 
 
 @functools.cache
@@ -91,13 +90,14 @@ class Device(contextlib.nullcontext, outflow.Link):
 
     ahead = 1
 
-    def __init__(self, config: VisionConfig) -> None:
+    def __init__(self, config: VisionConfig, slowdown: float) -> None:
         super().__init__()
+        self._slowdown = slowdown
         self._config, self._fold_ms, self._busy_until = config, fold_ms(config), 0.0
         self._downloaded = torch.ones(0, dtype=torch.uint8)
 
     def work(self, milliseconds: float, launched: float) -> None:
-        self._busy_until = max(self._busy_until, launched) + milliseconds / 1e3
+        self._busy_until = max(self._busy_until, launched) + self._slowdown * milliseconds / 1e3
 
     def synchronize(self) -> None:
         while time.perf_counter() < self._busy_until:
@@ -146,13 +146,14 @@ class Device(contextlib.nullcontext, outflow.Link):
 
 
 def _copy(into: Tensor, source: Tensor, non_blocking: bool = False, copy: Callable = Tensor.copy_) -> Tensor:
-    return copy(into, source) if into.nbytes <= SMALL_BYTES or isinstance(into, torch.nn.Parameter) else into
+    """Pixels and features are the device's work, and are skipped. Weights and plans are read later."""
+    return copy(into, source) if into.dtype == torch.int32 or isinstance(into, torch.nn.Parameter) else into
 
 
 @contextlib.contextmanager
-def standing_in(tower: str) -> Iterator[None]:
-    """The idle driver library stays loaded, so this process can never use a GPU afterwards."""
-    device = Device(TOWERS[tower])
+def standing_in(tower: str, slowdown: float = 1) -> Iterator[None]:
+    """A `slowdown` of 8 gives 2 cores the work that 16 would have each. The idle driver library stays loaded."""
+    device = Device(TOWERS[tower], slowdown)
     patches: list[tuple[Any, str, Any]] = [
         (timing, "synchronize", device.synchronize),
         (Fold, "__call__", lambda fold: device.fold(fold)),
@@ -163,6 +164,7 @@ def standing_in(tower: str) -> Iterator[None]:
         (self_check, "verify", lambda _, backend, batch, tiles: backend.run(batch, tiles=tiles)),
         (torch, "equal", lambda *_: True),
         (Tensor, "copy_", _copy),
+        (Tensor, "contiguous", lambda x: x if x.is_contiguous() else x.new_empty(x.shape)),
     ]
     with contextlib.ExitStack() as stack:
         stack.enter_context(triton.knobs.nvidia.scope())

@@ -1,6 +1,9 @@
 """The benchmark's own logic. `bench/gpu.sh --rehearse` runs the rest."""
 
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -62,3 +65,25 @@ def test_results_add_up_within_one_commit_only(tmp_path):
     for commit, workload, expected in [("a", "photo", 1), ("a", "page", 2), ("a", "page", 2), ("b", "photo", 1)]:
         run.Results(path, {"commit": commit}).add("encoder", [made_up(workload, "fusedvit", 1)])
         assert len(json.loads(path.read_text())["rows"]) == expected
+
+
+@pytest.mark.slow
+def test_the_hosts_sections_run_on_the_stand_in_and_wait_for_it(tmp_path):
+    from bench import stand_in
+
+    options = ["--stand-in=2", "--towers=toy", "--workloads=thumbnail", "--rounds=1", "--seconds=0", "--files=40"]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, run.__file__, *options, "--output", tmp_path / "result.json"]
+    printed = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    result = json.loads((tmp_path / "result.json").read_text())
+    assert "STAND-IN" in printed
+    assert all(result[section] for section in run.OF_THE_HOST)
+    page = next(row for row in result["launching"] if row["workload"] == "page")
+    assert page["median_ms"] >= 2 * stand_in.pass_ms(TOWERS["toy"], [124 * 124])
+
+
+def test_the_stand_in_plays_back_what_was_measured():
+    from bench import stand_in
+
+    assert stand_in.pass_ms(TOWERS["8b"], [784]) == pytest.approx(2.879, abs=1e-3)
+    assert stand_in.pass_ms(TOWERS["8b"], [4096], "transformers-flash") == pytest.approx(28.544, abs=1e-3)
