@@ -18,7 +18,8 @@ def write(path: str, pieces: Sequence[memoryview], staging: str, before_replacin
     """
     while True:
         partial = os.path.join(staging, f".fusedvit-{secrets.token_hex(16)}.partial")
-        os.makedirs(os.path.dirname(path), exist_ok=True)
+        if not os.path.isdir(folder := os.path.dirname(path)):  # one system call, where `makedirs` makes three
+            os.makedirs(folder, exist_ok=True)
         file = open(partial, "xb")  # noqa: SIM115  (a failure to create it must not be retried)
         try:
             with file:

@@ -39,7 +39,7 @@ def serialize(output: VisionOutput, metadata: Metadata) -> list[memoryview]:
     if output.timestamps:
         tensors["timestamps"] = _padded(output.timestamps)
     tensors["embeds"] = output.embeds
-    data = [tensor.contiguous().view(-1).view(torch.uint8).numpy().data for tensor in tensors.values()]
+    data = list(map(_bytes_of, tensors.values()))
     version = ONE_ITEM if len(output.grid_thw) == 1 else ANY_ITEMS
     own = {"format": FORMAT, "format_version": version, "taps": str(output.taps), "data_xxh3": _checksum(data)}
     header: dict[str, Any] = {"__metadata__": {**metadata, **own}}
@@ -119,6 +119,12 @@ def format_fault(metadata: Metadata) -> str | None:
     if (version := metadata.get("format_version")) not in VERSIONS:
         return f"has format version {version}, and this release knows versions {' and '.join(VERSIONS)}"
     return None
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """With few torch calls: each hands the GIL to another thread, which costs more than the call."""
+    values = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return values.ravel().view("B").data
 
 
 def _checksum(pieces: Iterable[memoryview]) -> str:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fusedvit.corpus.store import Order
 from fusedvit.corpus.waits import Waits
+from fusedvit.kernels.inputs import running_total
 from fusedvit.vit.output import VisionOutput
 
 WRITERS = 16  # a thread fills fresh page cache at 1 to 2 GB a second, and the 8B tower gives over 4
@@ -24,7 +26,7 @@ class Launched(NamedTuple):
 
     orders: list[Order]
     output: VisionOutput
-    finite: Tensor  # for each row
+    finite: Tensor  # for each row, on the host once the batch has been waited for
     wait: Callable[[], None]
 
 
@@ -56,7 +58,8 @@ class CudaLink(Link):
         self._device, self._stream = device, torch.cuda.Stream(device)
 
     def launched(self, orders: list[Order], output: VisionOutput) -> Launched:
-        finite, done = _finite_rows(output.embeds), torch.cuda.Event(blocking=True)  # sleep, do not spin
+        finite = _finite_rows(output.embeds).to("cpu", non_blocking=True)
+        done = torch.cuda.Event(blocking=True)  # sleep, do not spin
         done.record(torch.cuda.current_stream(self._device))
         return Launched(orders, _with_embeds(output, output.embeds), finite, done.synchronize)
 
@@ -103,13 +106,13 @@ class Outflow:
             with self._waits.on("device"):
                 batch.wait()
         outputs = batch.output.split()
-        checks = batch.finite.split([len(output.embeds) for output in outputs])
-        for order, output, finite in zip(batch.orders, outputs, checks, strict=True):
-            self._queued.append((self._pool.submit(self._deliver, order, output, finite), output.embeds.nbytes))
+        first_rows = running_total(len(output.embeds) for output in outputs)[:-1]
+        checks = np.logical_and.reduceat(batch.finite.numpy(), first_rows).tolist()
+        for order, output, is_finite in zip(batch.orders, outputs, checks, strict=True):
+            self._queued.append((self._pool.submit(self._deliver, order, output, is_finite), output.embeds.nbytes))
             self._queued_bytes += output.embeds.nbytes
 
-    def _deliver(self, order: Order, output: VisionOutput, finite: Tensor) -> None:
-        is_finite = bool(self._link.download(finite).numpy().all())
+    def _deliver(self, order: Order, output: VisionOutput, is_finite: bool) -> None:
         self._write(order, _with_embeds(output, self._link.download(output.embeds)), is_finite)
 
     def _is_full(self) -> bool:

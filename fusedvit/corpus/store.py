@@ -160,7 +160,7 @@ def _metadata_at(path: str) -> Metadata | None:
 
 def _file_sha256(path: str) -> str:
     digest = hashlib.sha256()  # `hashlib.file_digest` needs Python 3.11
-    with open(path, "rb") as file:
+    with open(path, "rb", buffering=0) as file:
         while piece := file.read(1 << 18):
             digest.update(piece)
     return digest.hexdigest()
