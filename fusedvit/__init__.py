@@ -10,7 +10,7 @@ from fusedvit.kernels.varlen import varlen_attention
 from fusedvit.vit.config import VisionConfig
 from fusedvit.vit.output import VisionOutput
 
-__version__ = "0.2.0"
+__version__ = "0.2.1"
 __all__ = [
     "BackendError",
     "CheckpointError",

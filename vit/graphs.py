@@ -38,7 +38,7 @@ class Recorder:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
         self._idle, self._device = torch.cuda.Event(), torch.cuda.current_device()
-        self._last_used_on: int | None = None
+        self._last_used_on: tuple | None = None
 
     def capture(self, launches: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -49,7 +49,8 @@ class Recorder:
 
     def __enter__(self) -> None:
         """Order this use of the shared buffers after the last one, if that was on another stream."""
-        stream = triton.runtime.driver.active.get_current_stream(self._device)  # a handle: torch's object costs more
+        # A handle costs less than torch's object. That of the per-thread stream names another one in each thread.
+        stream = triton.runtime.driver.active.get_current_stream(self._device), threading.get_ident()
         if stream != self._last_used_on:
             self._idle.wait()
             self._last_used_on = stream

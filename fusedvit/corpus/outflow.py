@@ -1,4 +1,4 @@
-"""Takes results from the device to the disk behind the launching thread, which neither copies nor allocates for it."""
+"""Takes results from the device to the disk behind the launching thread, which never waits for a download."""
 
 import dataclasses
 from collections import deque
