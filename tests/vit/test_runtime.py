@@ -1,6 +1,7 @@
 """Batches, chunks, launches, threads and streams."""
 
 import dataclasses
+import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -98,9 +99,13 @@ def host_work(tower, grid):
         tower(pixels, grid)
     with launches(run=False):
         before = sys.gettrace()
+        gc.disable()  # a collection runs other code's lines, such as hypothesis's callback
         sys.settrace(trace)
-        tower(pixels, grid)
-        sys.settrace(before)
+        try:
+            tower(pixels, grid)
+        finally:
+            sys.settrace(before)
+            gc.enable()
     return names, operators.names, len(lines)
 
 
