@@ -4,13 +4,15 @@ import os
 import re
 import threading
 import time
+from contextlib import closing
 
 import pytest
 import torch
 
 from bench.corpus import against_bare_encoder
-from fusedvit import media
+from fusedvit import VisionOutput, media
 from fusedvit.corpus import job, outflow
+from fusedvit.corpus.waits import Waits
 from tests.corpus.tools import contents, counts, picture, pictures
 
 
@@ -48,6 +50,17 @@ def test_the_next_batch_is_launched_before_the_last_is_waited_for(tmp_path, enco
     assert link.events == ["launch", "launch", "wait", "launch", "wait", "wait"]
     assert threading.current_thread() not in link.downloaders
     assert contents(out) == contents(tmp_path / "plain")
+
+
+@pytest.mark.parametrize(("row", "item"), [(0, 0), (2, 0), (3, 1), (4, 2), (5, 2)])
+def test_a_row_that_is_not_finite_fails_its_own_item_alone(row, item):
+    embeds, link, verdicts = torch.ones(6, 8), outflow.Link(), {}
+    embeds[row, 5] = torch.inf
+    output = VisionOutput(embeds, None, torch.tensor([[1, 2, 6], [1, 2, 2], [2, 2, 2]]))
+    with closing(outflow.Outflow(link, lambda order, _, finite: verdicts.update({order: finite}), Waits())) as flow:
+        flow.put(link.launched([0, 1, 2], output))
+        flow.flush()
+    assert verdicts == {order: order != item for order in range(3)}
 
 
 def test_a_slow_disk_holds_the_encoder_back(tmp_path, encode, out, monkeypatch):

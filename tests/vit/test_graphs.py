@@ -1,5 +1,8 @@
 """Padded buckets."""
 
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -78,6 +81,27 @@ def test_segments_that_the_largest_graph_has_no_room_for_run_eagerly(towers, mon
         out = call(towers[0], [[9, 2, 2]])
     assert names.count("embed") == 1
     assert same_bits(out.embeds, call(towers[1], [[9, 2, 2]]).embeds)
+
+
+def test_a_replay_waits_for_the_last_one_unless_it_follows_on_the_same_stream_and_thread(monkeypatch):
+    cuda, triton, calls = Mock(), Mock(), []
+    monkeypatch.setattr(graph_cache, "torch", Mock(cuda=cuda))
+    monkeypatch.setattr(graph_cache, "triton", triton)
+    recorder, idle = graph_cache.Recorder(), cuda.Event.return_value
+
+    def replay_on(stream):
+        triton.runtime.driver.active.get_current_stream.return_value = stream
+        idle.reset_mock()
+        with recorder:
+            idle.replay()
+        calls.append([name for name, _, _ in idle.method_calls])
+
+    for stream in (0, 0, 7, 0):
+        replay_on(stream)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(replay_on, 0).result()
+    waits = ["wait", "replay", "record"]
+    assert calls == [waits, waits[1:], waits, waits, waits]
 
 
 def test_nan_left_in_the_padding_does_not_leak(towers):
