@@ -29,7 +29,7 @@ fi
 
 stages=(tests encoder attention gemms files host corpus)
 tests=(-n 14 --slow -m "not network" tests/hopper tests/kernels/test_attention.py tests/kernels/test_ops.py tests/vit)
-tune=(--seconds 170) run=(--output "$out/result.json") small=(--workloads thumbnail photo page) whole=() scale=1
+tune=(--seconds 170) run=(--output "$out/result.json") small=(--workloads thumbnail photo page) scale=1
 if [[ ${1:-} == --rehearse ]]; then
   shift
   export TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=
@@ -38,7 +38,7 @@ if [[ ${1:-} == --rehearse ]]; then
   tune=(--towers toy --ops attention fc2 --candidates 2)
   run+=(--towers toy --workloads toy --backend triton --dtype bfloat16 --rounds 1 --seconds 0 --files 8)
   run+=(--engines fusedvit transformers-sdpa transformers-flash tuned vllm)
-  small=() whole=(--backend auto) scale=10 # whole pictures take minutes in the interpreter
+  small=() scale=10
 elif ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
   echo "bench/gpu.sh: no CUDA GPU is present; --rehearse runs without one" >&2
   exit 2
@@ -71,9 +71,7 @@ for name in ${*:-${stages[*]}}; do
     measure cold 120 --towers 8b --sections latency cold
     measure launching 80 --towers 8b 2b 0.8b --sections launching
     ;;
-  corpus)
-    stage corpus 120 "$python" bench/run.py --towers 8b --sections corpus --scratch "${SCRATCH:-/dev/shm}" "${run[@]}" "${whole[@]}"
-    ;;
+  corpus) measure corpus 120 --towers 8b --sections corpus --scratch "${SCRATCH:-/dev/shm}" ;;
   suite) stage suite 520 "$python" -m pytest -q --tb=short -n 14 -m "not network" --continue-on-collection-errors ;;
   sanitize)
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 stage sanitize 200 compute-sanitizer --error-exitcode 1 "$python" -m pytest -q --slow \

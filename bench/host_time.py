@@ -42,14 +42,13 @@ def latency(setup: Setup) -> Iterator[list[Row]]:
         grids = itertools.cycle([torch.tensor([shape]) for shape in shapes])
         return lambda: engine(pixels, grid_thw=next(grids))
 
+    for engine in engines.values():
+        in_turn(engine, THUMBNAILS["thumbnail"])()
+    backend: Any = frozen.runtime.choose(frozen)
+    (graph,) = backend.graph_cache.graphs.values()
+    bare = {"replay": graph.replay, "fold and replay": lambda: (backend.refresh(), graph.replay())}
     for workload, shapes in THUMBNAILS.items():
-        calls = {name: in_turn(engine, shapes) for name, engine in engines.items()}
-        for call in calls.values():
-            call()
-        backend: Any = frozen.runtime.choose(frozen)
-        (graph,) = backend.graph_cache.graphs.values()
-        calls["replay"] = graph.replay
-        calls["fold and replay"] = lambda backend=backend, graph=graph: (backend.refresh(), graph.replay())  # type: ignore[misc]
+        calls = {name: in_turn(engine, shapes) for name, engine in engines.items()} | bare
         rows = {name: timing.summary(times) for name, times in timing.interleave(calls, 30 * setup.rounds).items()}
         for name in engines:
             device_work = rows["replay" if name == "frozen" else "fold and replay"]

@@ -49,8 +49,8 @@ def arguments(gpu: bool) -> argparse.Namespace:
     parser.add_argument("--files", type=int, default=2500, help="pictures in the corpus section")
     parser.add_argument("--scratch", type=Path, help="where the corpus section writes: 10 MB a file for the 8B tower")
     parser.add_argument("--output", type=Path, help="default: out/<gpu>.json, and its chart beside it")
-    if not parser.parse_args().stand_in:
-        return parser.parse_args()
+    if not (options := parser.parse_args()).stand_in:
+        return options
     parser.set_defaults(sections=OF_THE_HOST, workloads=["photo", "1080p"], backend="triton", dtype="bfloat16")
     options = parser.parse_args()
     if gpu or os.environ.get("TRITON_INTERPRET") == "1" or not set(options.sections) <= set(OF_THE_HOST):
@@ -112,7 +112,7 @@ def main() -> None:
                     results.add(section, [{"tower": tower, **row} for row in rows])
                     print(f"{section}: {tower} {rows[0]['workload']}", file=sys.stderr, flush=True)
             if "corpus" in options.sections:
-                engine = {"backend": options.backend, "dtype": options.dtype}
+                engine = {"backend": options.backend, "dtype": options.dtype} if setup.has_device else {}
                 results.add("corpus", corpus.against_bare_encoder(tower, options.files, options.scratch, **engine))
     if "preprocess" in options.sections:
         results.add("preprocess", preprocess.measure(3 * options.rounds))

@@ -5,7 +5,6 @@ import importlib
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -23,7 +22,8 @@ class SeqLens:
 
     @classmethod
     def of(cls, cu_seqlens: Sequence[int], device: torch.device) -> "SeqLens":
-        return cls(torch.tensor(cu_seqlens, device="cpu"), int(np.diff(cu_seqlens).max()), device)
+        on_host = torch.tensor(cu_seqlens, device="cpu")
+        return cls(on_host, int(on_host.diff().max()), device)
 
     @functools.cached_property
     def on_device(self) -> Tensor:
